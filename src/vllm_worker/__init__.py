@@ -1,0 +1,3 @@
+"""A RunPod serverless worker for vLLM."""
+
+__version__ = "0.1.0"

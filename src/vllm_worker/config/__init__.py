@@ -1,0 +1,1 @@
+"""Settings, and the way from the environment to vLLM's arguments."""

@@ -1,0 +1,183 @@
+"""Everything that the environment asks for, validated together."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from vllm_worker.config import legacy
+from vllm_worker.config.baked import read_baked
+from vllm_worker.config.flags import Options, is_reserved, parse_option
+from vllm_worker.config.references import Adapter, Reference, parse_adapters, parse_reference
+from vllm_worker.config.schema import Schema
+from vllm_worker.config.settings import VARIABLES, Settings, bad_value, read_settings
+from vllm_worker.config.sources import read_config_file, read_extra_args
+from vllm_worker.config.template import read_chat_template
+from vllm_worker.config.tool_parsers import needs_tool_parser
+from vllm_worker.config.values import closest, parse_choice, parse_list, tidy
+from vllm_worker.failures import Problem, invalid_config, quoted
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Deployment:
+    settings: Settings
+    env: dict[str, str]  # tidied, under today's names
+    model: Reference
+    tokenizer: Reference | None
+    draft: Reference | None
+    adapters: list[Adapter]
+    served_names: list[str]
+    options: Options
+    raw_arguments: list[str]
+    notes: list[str]
+
+
+def worker_settings(environ: Mapping[str, str]) -> Settings:
+    """The settings that the worker needs to run at all. Bad ones are reported later, by read_deployment."""
+    return read_settings(legacy.modernize(tidy(environ)).env)[0]
+
+
+def read_deployment(environ: Mapping[str, str], schema: Schema, *, baked: bool = True) -> Deployment:
+    reader = _Reader(schema)
+    reader.gather(environ, baked)
+    settings, bad_settings = read_settings(reader.env)
+    reader.problems += bad_settings
+    options = reader.options(settings)
+    model = reader.model(settings)
+    tokenizer = reader.pinned("TOKENIZER_NAME", "TOKENIZER_REVISION")
+    if model and not tokenizer and (revision := reader.env.get("TOKENIZER_REVISION")):
+        tokenizer = replace(model, revision=revision, variable="TOKENIZER_NAME")
+    draft = reader.draft(options)
+    adapters = reader.parse("LORA_MODULES", parse_adapters) or []
+    if adapters:
+        options["enable_lora"] = True  # forms send false, and nobody names adapters to leave them unserved
+    names = reader.parse("OPENAI_SERVED_MODEL_NAME_OVERRIDE", parse_list)
+    if reader.problems or model is None:
+        raise invalid_config(reader.problems)
+    # What the user typed comes first; the bare repo id works too.
+    typed = dict.fromkeys([reader.env["MODEL_NAME"], model.name])
+    return Deployment(
+        settings, reader.env, model, tokenizer, draft, adapters, names or list(typed), options, reader.raw, reader.notes
+    )
+
+
+class _Reader:
+    """Collects problems rather than stopping at the first."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self.env: dict[str, str] = {}
+        self.raw: list[str] = []
+        self.notes: list[str] = []
+        self.problems: list[Problem] = []
+
+    def gather(self, environ: Mapping[str, str], baked: bool) -> None:
+        """Later sources win: config file, variables, extra arguments, baked model."""
+        variables = self._modernize(tidy(environ))
+        first, _ = read_settings(variables)
+        self._note_near_misses(variables)
+        if first.vllm_config_file:
+            from_file, problems = read_config_file(first.vllm_config_file)
+            self.problems += problems
+            self.env |= self._only_flags(self._modernize(tidy(from_file)), "VLLM_CONFIG_FILE")
+        self.env |= variables
+        if first.vllm_extra_args:
+            from_args, self.raw, problems = read_extra_args(environ.get("VLLM_EXTRA_ARGS", ""), self.schema)
+            if problems or not from_args:  # perhaps the whole value was quoted
+                from_args, self.raw, problems = read_extra_args(first.vllm_extra_args, self.schema)
+            self.problems += problems
+            renamed = {legacy.FALLBACKS.get(name, name): value for name, value in from_args.items()}
+            self.env |= self._only_flags(renamed, "VLLM_EXTRA_ARGS")
+        if baked and (fixed := read_baked(first.baked_model_dir)):
+            self.notes.append(f"Serving the model baked into the image, {quoted(fixed.get('MODEL_NAME'), 200)}.")
+            if self.env.get("MODEL_NAME") != fixed.get("MODEL_NAME"):
+                self.env.pop("MODEL_REVISION", None)  # the pin of another model
+            self.env |= fixed
+
+    def _modernize(self, env: dict[str, str]) -> dict[str, str]:
+        result = legacy.modernize(env)
+        self.problems += result.problems
+        if result.ignored:
+            self.notes.append(f"Ignoring settings that no longer have an effect: {', '.join(result.ignored)}.")
+        return result.env
+
+    def _only_flags(self, env: dict[str, str], source: str) -> dict[str, str]:
+        dropped = [name for name in env if is_reserved(name.lower()) and name != "HF_TOKEN"]
+        if dropped:
+            self.notes.append(f"Ignoring {', '.join(dropped)} in {source}: the worker owns the engine's server.")
+        for name in env.keys() - self._known() - set(dropped) if self.schema.installed else ():
+            guess = closest(name, self._known())
+            fix = f"Rename it to {guess.lower().replace('_', '-')}." if guess else "Remove it."
+            self.problems.append(Problem(source, f"{source} has {quoted(name.lower())}, which is no vLLM flag.", fix))
+        return {name: value for name, value in env.items() if name not in dropped}
+
+    def _known(self) -> set[str]:
+        return {name.upper() for name in self.schema.flags if not is_reserved(name)} | VARIABLES
+
+    def _note_near_misses(self, env: Mapping[str, str]) -> None:
+        known = self._known()
+        for name in sorted(env.keys() - known):
+            bare = name.removeprefix("VLLM_")
+            guess = bare if bare in known - {"PORT"} else closest(name, known, cutoff=0.9)
+            if guess and not is_reserved(name.lower()):
+                self.notes.append(f"{quoted(name)} is not a setting. Did you mean {guess}?")
+
+    def parse(self, variable: str, parse: Callable[[str], T]) -> T | None:
+        if variable not in self.env:
+            return None
+        try:
+            return parse(self.env[variable])
+        except ValueError as expected:
+            self.problems.append(bad_value(variable, self.env[variable], expected))
+            return None
+
+    def options(self, settings: Settings) -> Options:
+        options: Options = {}
+        for name, flag in self.schema.flags.items():
+            if not is_reserved(name) and name not in ("lora_modules", "tokenizer_revision"):
+                value = self.parse(name.upper(), lambda text: parse_option(name, flag, text))  # noqa: B023
+                if value is not None:
+                    options[name] = value
+        for name, known in (
+            ("tool_call_parser", self.schema.tool_parsers),
+            ("reasoning_parser", self.schema.reasoning_parsers),
+        ):
+            plugin = name.replace("_call", "") + "_plugin"
+            if name in options and known and plugin not in options:
+                options[name] = self.parse(name.upper(), lambda text: parse_choice(text, sorted(known)))  # noqa: B023
+        if options.get("enable_auto_tool_choice") and "tool_call_parser" not in options:
+            self.problems.append(needs_tool_parser(settings.model_name or ""))
+        if settings.custom_chat_template:
+            options["chat_template"], problems = read_chat_template(settings.custom_chat_template)
+            self.problems += problems
+        return options
+
+    def model(self, settings: Settings) -> Reference | None:
+        if settings.model_name is None:
+            hints = "".join(f" {note}" for note in self.notes if "Did you mean MODEL_NAME" in note)
+            fix = "Set MODEL_NAME to a Hugging Face repo id, such as Qwen/Qwen3-8B, or to a folder."
+            self.problems.insert(0, Problem("MODEL_NAME", f"MODEL_NAME is not set.{hints}", fix))
+        model = self.pinned("MODEL_NAME", "MODEL_REVISION")
+        return model and replace(model, gguf_file=settings.gguf_file or model.gguf_file)
+
+    def pinned(self, variable: str, revision_variable: str) -> Reference | None:
+        reference = self.parse(variable, lambda text: parse_reference(text, variable))
+        revision = self.env.get(revision_variable)
+        if reference is None or revision is None or (revision == "main" and reference.revision):
+            return reference
+        if reference.revision not in (None, revision):
+            message = f"{variable} pins {quoted(reference.revision)}, but {revision_variable} is {quoted(revision)}."
+            self.problems.append(Problem(revision_variable, message, "Keep one of the two pins."))
+        return replace(reference, revision=revision)
+
+    def draft(self, options: Options) -> Reference | None:
+        config = options.get("speculative_config", {})
+        if config.get("method") == "custom_class" or config.get("model") in (None, "ngram", "[ngram]"):
+            return None
+        try:
+            reference = parse_reference(str(config["model"]), "SPECULATIVE_CONFIG")
+        except ValueError as expected:
+            self.problems.append(bad_value("SPECULATIVE_MODEL", config["model"], expected))
+            return None
+        return replace(reference, revision=config.get("revision") or reference.revision)

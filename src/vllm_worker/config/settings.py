@@ -1,0 +1,153 @@
+"""The worker's own variables. The settings reference and the Hub form are generated from this model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from vllm_worker.config.values import parse_bool, parse_choice, parse_float, parse_int
+from vllm_worker.failures import Problem, quoted
+
+
+def _setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(frozen=True, extra="ignore", protected_namespaces=())
+
+    model_name: str | None = _setting(
+        None, "A Hugging Face repo id or URL, with an optional :revision, or a folder on the worker."
+    )
+    hf_token: SecretStr | None = _setting(None, "A Hugging Face token, for gated and private models.")
+    model_revision: str | None = _setting(None, "The branch, tag or commit to serve.")
+    tokenizer_name: str | None = _setting(None, "A repo id or folder whose tokenizer replaces the model's own.")
+    gguf_file: str | None = _setting(None, "Which GGUF file to serve: its name, or its quant such as Q4_K_M.")
+    openai_served_model_name_override: str | None = _setting(
+        None, "The name that callers use for the model, or several between commas."
+    )
+    custom_chat_template: str | None = _setting(None, "A Jinja chat template, or the path of one.")
+    lora_modules: str | None = _setting(
+        None, "LoRA adapters to serve: name=repo pairs between commas, or JSON objects with name and path."
+    )
+    base_path: Path | None = _setting(
+        None, "Where models and compile caches are kept. The image sets /runpod-volume, the network volume."
+    )
+    fit_check: Literal["enforce", "warn"] = _setting(
+        "enforce", "Set to warn to start even when the checks before the download say that it will fail."
+    )
+    use_all_gpus: bool = _setting(
+        True, "Spread the model over all of the worker's GPUs when TENSOR_PARALLEL_SIZE is unset or 1."
+    )
+    vllm_extra_args: str | None = _setting(None, "Further flags, as for vllm serve. They win over variables.")
+    vllm_config_file: Path | None = _setting(None, "A YAML file of vLLM flags. Variables win over it.")
+
+    max_concurrency: int | None = _setting(
+        None, "Jobs that one worker runs at once. Unset, it follows from the size of the KV cache.", ge=1
+    )
+    default_max_tokens: int = _setting(1024, "Longest reply to a prompt or messages job that names no length.", ge=1)
+    openai_default_max_tokens: int | None = _setting(
+        None, "The same for OpenAI chat and completions. Unset, chat has no limit and completions stop at 16.", ge=1
+    )
+    raw_openai_output: bool = _setting(
+        True, "Stream OpenAI routes as SSE text, which RunPod's gateway needs; false gives parsed chunks."
+    )
+    plain_stream_format: Literal["objects", "sse"] = _setting(
+        "objects", "Whether prompt and messages jobs stream as JSON objects or as SSE text."
+    )
+    request_timeout: float = _setting(3600, "Seconds after which a job fails as request_timeout.", gt=0)
+
+    max_job_replays: int = _setting(2, "How often a job is run again after the engine dies under it.", ge=0)
+    max_engine_restarts: int = _setting(5, "Engine restarts within ten minutes before the worker exits.", ge=0)
+    engine_stall_timeout: float = _setting(
+        120, "Seconds without an engine step, with work pending, that count as a hang.", gt=0
+    )
+    vllm_startup_timeout: float = _setting(
+        600, "Seconds without progress after which a download or an engine start is given up.", gt=0
+    )
+    shutdown_grace_period: float = _setting(20, "Seconds that jobs in hand get to finish after SIGTERM.", ge=0)
+
+    max_request_bytes: int = _setting(32_000_000, "Largest request, as JSON.", ge=1)
+    max_result_bytes: int = _setting(
+        10_000_000, "Largest result of a queued job. RunPod takes 10 MB from /run and 20 MB from /runsync.", ge=1
+    )
+    max_choices: int = _setting(128, "Largest n.", ge=1)
+    max_prompts: int = _setting(2048, "Most prompts, inputs or documents in one request, each counted n times.", ge=1)
+    max_media_bytes: int = _setting(64_000_000, "Most bytes fetched from the media URLs of one request.", ge=1)
+    allow_private_media_urls: bool = _setting(False, "Fetch media from private and loopback addresses too.")
+
+    worker_mode: Literal["queue", "http"] = _setting(
+        "queue", "queue takes RunPod jobs; http serves a load-balancing endpoint or a Pod."
+    )
+    http_host: str = _setting("127.0.0.1", "The address that HTTP mode binds. The image sets 0.0.0.0.")
+    port: int = _setting(8000, "The port of HTTP mode. The image sets 80.", ge=1, le=65535)
+    port_health: int | None = _setting(None, "A second port that answers only the health check.", ge=1, le=65535)
+    health_check_path: str = _setting("/ping", "The path of the health check.", pattern=r"^/[\w/.-]*$")
+    api_key: SecretStr | None = _setting(None, "A key that callers of HTTP mode must present.")
+
+    engine_python: str | None = _setting(None, "The interpreter that has vLLM. Unset, the worker finds it.")
+    engine_start_method: Literal["fork", "spawn"] = _setting(
+        "fork", "fork imports vLLM once and falls back to spawn by itself; spawn imports it in every process."
+    )
+    baked_model_dir: Path = _setting(
+        Path("/baked-model"), "Where vllm-worker bake puts a model, and where it is sought."
+    )
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)  # the environment comes in tidied, through read_settings
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _parse_text(cls, value: Any, info: ValidationInfo) -> Any:
+        if not isinstance(value, str):
+            return value
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if get_origin(annotation) is Literal:
+            return parse_choice(value, get_args(annotation))
+        kind = (get_args(annotation) or (annotation,))[0]
+        return _PARSERS[kind](value) if kind in _PARSERS else value
+
+
+_PARSERS: dict[Any, Any] = {bool: parse_bool, int: parse_int, float: parse_float}
+VARIABLES = frozenset(name.upper() for name in Settings.model_fields)
+# A form sends 0 for a number left blank, and these have no meaning at 0.
+_ZERO_IS_UNSET = {
+    name.upper()
+    for name, field in Settings.model_fields.items()
+    if any(getattr(limit, "ge", None) == 1 or getattr(limit, "gt", None) == 0 for limit in field.metadata)
+}
+
+
+def read_settings(env: Mapping[str, str]) -> tuple[Settings, list[Problem]]:
+    """A bad value gives a problem and its default, so that the worker can stay up to report it."""
+    given: dict[str, Any] = {
+        name.lower(): value
+        for name, value in env.items()
+        if name in VARIABLES and not (name in _ZERO_IS_UNSET and value == "0")
+    }
+    try:
+        return Settings(**given), []
+    except ValidationError as invalid:
+        expectations = {str(error["loc"][0]): _expectation(error["msg"]) for error in invalid.errors()}
+    problems = [bad_value(name.upper(), given[name], expected) for name, expected in expectations.items()]
+    return Settings(**{name: value for name, value in given.items() if name not in expectations}), problems
+
+
+def _expectation(message: str) -> str:
+    return (
+        message.removeprefix("Value error, ").removeprefix("Input should be ").replace("String should match", "of the")
+    )
+
+
+def bad_value(variable: str, value: object, expected: object) -> Problem:
+    return Problem(variable, f"{variable}={quoted(value)} is not valid.", f"Set {variable} to {expected}, or unset it.")

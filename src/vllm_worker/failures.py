@@ -1,0 +1,124 @@
+"""The one failure type that callers see, and its codes."""
+
+import json
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+
+class Fault(Enum):
+    REQUEST = "request"
+    DEPLOYMENT = "deployment"
+    ENGINE = "engine"
+    HOST = "host"
+
+
+class Kind(NamedTuple):
+    fault: Fault
+    status: int
+
+
+CODES = {
+    "invalid_request": Kind(Fault.REQUEST, 400),
+    "route_not_allowed": Kind(Fault.REQUEST, 404),
+    "result_too_large": Kind(Fault.REQUEST, 413),
+    "invalid_config": Kind(Fault.DEPLOYMENT, 500),
+    "model_not_found": Kind(Fault.DEPLOYMENT, 500),
+    "model_gated": Kind(Fault.DEPLOYMENT, 500),
+    "revision_not_found": Kind(Fault.DEPLOYMENT, 500),
+    "unsupported_model": Kind(Fault.DEPLOYMENT, 500),
+    "quantization_mismatch": Kind(Fault.DEPLOYMENT, 500),
+    "model_does_not_fit": Kind(Fault.DEPLOYMENT, 500),
+    "context_does_not_fit": Kind(Fault.DEPLOYMENT, 500),
+    "disk_full": Kind(Fault.DEPLOYMENT, 500),
+    "gpu_out_of_memory": Kind(Fault.ENGINE, 503),
+    "host_out_of_memory": Kind(Fault.ENGINE, 503),
+    "gpu_fault": Kind(Fault.ENGINE, 503),
+    "engine_dead": Kind(Fault.ENGINE, 503),
+    "engine_hung": Kind(Fault.ENGINE, 503),
+    "gpu_unavailable": Kind(Fault.HOST, 503),
+    "download_failed": Kind(Fault.HOST, 503),
+    "startup_timeout": Kind(Fault.HOST, 503),
+    "request_timeout": Kind(Fault.HOST, 504),
+    "worker_stopping": Kind(Fault.HOST, 503),
+    "internal_error": Kind(Fault.HOST, 500),
+}
+
+
+@dataclass(eq=False)
+class Failure(Exception):
+    code: str
+    message: str
+    fix: str
+    details: dict[str, Any] = field(default_factory=dict)
+    param: str | None = None
+    http_status: int | None = None  # in place of the code's own
+    recurs: bool = False  # a passing fault that has proved to be a lasting one
+
+    @property
+    def fault(self) -> Fault:
+        return CODES[self.code].fault
+
+    @property
+    def retryable(self) -> bool:
+        """May this same job succeed if it is sent again unchanged?"""
+        return self.fault in (Fault.ENGINE, Fault.HOST) and not self.recurs
+
+    @property
+    def status(self) -> int:
+        return self.http_status or CODES[self.code].status
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "code": self.code,
+            "retryable": self.retryable,
+            "status": self.status,
+            "type": "invalid_request_error" if self.fault is Fault.REQUEST else "server_error",
+            "message": self.message,
+            "fix": self.fix,
+            "details": self.details,
+        } | ({"param": self.param} if self.param else {})
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())
+
+    def to_text(self) -> str:
+        return f"{self.code}: {self.message}\nFix: {self.fix}"
+
+    def __str__(self) -> str:
+        return self.to_text().replace("\n", " ")
+
+
+def invalid_request(message: str, fix: str, param: str | None = None) -> Failure:
+    return Failure("invalid_request", message, fix, param=param)
+
+
+class Problem(NamedTuple):
+    variable: str
+    message: str
+    fix: str
+
+
+def invalid_config(problems: list[Problem]) -> Failure:
+    """All bad settings as one failure, so that one edit of the form mends them."""
+    return Failure(
+        "invalid_config",
+        " ".join(problem.message for problem in problems),
+        " ".join(problem.fix for problem in problems),
+        {"problems": [problem._asdict() for problem in problems]},
+    )
+
+
+def unexpected(error: BaseException) -> Failure:
+    """A bug of ours. Only the type is passed on, as an exception's text can hold a prompt."""
+    return Failure(
+        "internal_error",
+        f"The worker hit an unexpected {type(error).__name__}.",
+        "Retry. If it happens again, report it with the worker's log.",
+    )
+
+
+def quoted(text: object, limit: int = 80) -> str:
+    """A user's value for a message: on one line, escaped, and short."""
+    shown = str(text)
+    return repr(shown[:limit] + ("..." if len(shown) > limit else ""))
