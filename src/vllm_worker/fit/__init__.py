@@ -1,0 +1,1 @@
+"""Decide whether a model fits a machine, from metadata alone."""

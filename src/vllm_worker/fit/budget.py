@@ -1,0 +1,154 @@
+"""Where one GPU's memory goes. docs/fit.md gives the evidence for the constants."""
+
+from dataclasses import dataclass
+
+from vllm_worker.config.flags import Options
+from vllm_worker.fit.hardware import Hardware
+from vllm_worker.fit.kv_cache import KvLayout
+from vllm_worker.fit.quantization import Precision, precision
+from vllm_worker.model.checkpoint import Checkpoint, quantized_weights
+from vllm_worker.model.parts import Metadata
+from vllm_worker.model.shape import Shape
+from vllm_worker.units import GIB
+
+DEFAULT_UTILIZATION = 0.92
+CUDA_CONTEXT_BYTES = 0.5 * GIB  # taken before vLLM measures what is free
+_SAMPLER_BYTES_PER_LOGIT = 8
+_ENCODER_BYTES_PER_VALUE = 28
+_GRAPH_BYTES_PER_LAYER = 0.0125 * GIB  # at 256 sequences
+_CPU_RUNTIME_BYTES = 1.0 * GIB
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: int
+    sequences: int
+
+
+@dataclass(frozen=True)
+class Budget:
+    allowed_bytes: float  # the share of the device that vLLM may take
+    weight_bytes: float
+    activation_bytes: float
+    graph_bytes: float
+    runtime_bytes: float  # kernels' workspaces and NCCL's buffers, which torch does not see
+    fixed_kv_bytes: float | None
+    kv_layout: KvLayout
+
+    @property
+    def overhead_bytes(self) -> float:
+        return self.activation_bytes + self.graph_bytes + self.runtime_bytes
+
+    @property
+    def spare_bytes(self) -> float:
+        return self.allowed_bytes - self.weight_bytes - self.overhead_bytes
+
+    @property
+    def kv_bytes(self) -> float:
+        return self.spare_bytes if self.fixed_kv_bytes is None else self.fixed_kv_bytes
+
+
+def batch_limits(options: Options, hardware: Hardware) -> Batch:
+    """The user's, else the defaults of vLLM's server for this card."""
+    if hardware.device == "cpu":
+        default = Batch(2048, 128)
+    elif hardware.total_bytes < 70 * GIB or hardware.capability == 8.0:  # 8.0 is the A100
+        default = Batch(2048, 256)
+    else:
+        default = Batch(16384 if hardware.total_bytes >= 160 * GIB else 8192, 1024)
+    tokens: int = options.get("max_num_batched_tokens", default.tokens)
+    if options.get("enable_chunked_prefill") is False:
+        tokens = max(tokens, options.get("max_model_len", 0))
+    return Batch(tokens, options.get("max_num_seqs", min(tokens, default.sequences)))
+
+
+def estimate(metadata: Metadata, options: Options, hardware: Hardware, *, sized_after_warmup: bool) -> Budget:
+    checkpoint, shape = metadata.checkpoint, metadata.checkpoint.shape
+    chosen, batch = precision(checkpoint, options, hardware), batch_limits(options, hardware)
+    tensor, pipeline = options.get("tensor_parallel_size", 1), options.get("pipeline_parallel_size", 1)
+    on_gpu = hardware.device == "cuda"
+
+    weight_bytes = _weight_bytes(checkpoint, chosen, options) + _adapter_bytes(shape, chosen, options)
+    caches = shape.caches if shape else ()
+    if draft := metadata.draft:
+        weight_bytes += _weight_bytes(draft, precision(draft, {"dtype": chosen.dtype}, hardware), {})
+    offloaded_bytes = options.get("cpu_offload_gb", 0) * GIB
+    layout = KvLayout(
+        caches,
+        chosen.kv_value_bytes * _draft_factor(metadata),
+        tensor,
+        pipeline,
+        block_tokens=options.get("block_size", 16 if on_gpu else 128),
+        in_flight_tokens=batch.tokens * (2 if on_gpu else 1),
+    )
+    activation_bytes = _activation_bytes(shape, batch, chosen, options, tensor) if shape else GIB
+    fixed_kv_bytes = options.get("kv_cache_memory_bytes")
+    if blocks := options.get("num_gpu_blocks_override"):
+        fixed_kv_bytes = blocks * layout.request_bytes(layout.block_tokens, at_least=True)
+    return Budget(
+        allowed_bytes=_allowed_bytes(options, hardware, activation_bytes, sized_after_warmup),
+        weight_bytes=max(0, weight_bytes / (tensor * pipeline) - offloaded_bytes),
+        activation_bytes=activation_bytes,
+        graph_bytes=_graph_bytes(shape, batch) / pipeline if on_gpu and not options.get("enforce_eager") else 0,
+        runtime_bytes=_runtime_bytes(shape, hardware, tensor) if on_gpu else _CPU_RUNTIME_BYTES,
+        fixed_kv_bytes=fixed_kv_bytes,
+        kv_layout=layout,
+    )
+
+
+def _allowed_bytes(options: Options, hardware: Hardware, activation_bytes: float, sized_after_warmup: bool) -> float:
+    if "kv_cache_memory_bytes" in options:  # vLLM then ignores the share
+        return hardware.free_bytes
+    if not sized_after_warmup:
+        return float(hardware.total_bytes * options.get("gpu_memory_utilization", DEFAULT_UTILIZATION))
+    margin_bytes = max(GIB, 0.75 * activation_bytes)
+    share_bytes: float = hardware.total_bytes * options.get("gpu_memory_utilization", 1.0)
+    return min(share_bytes, hardware.free_bytes - CUDA_CONTEXT_BYTES - margin_bytes)
+
+
+def _weight_bytes(checkpoint: Checkpoint, chosen: Precision, options: Options) -> float:
+    weights = checkpoint.weights
+    kept_share = 1 - weights.encoder_share if options.get("language_model_only") else 1
+    if chosen.online_bits:
+        weights = quantized_weights(checkpoint.shape, weights.float_values, chosen.online_bits, guessed=False)
+    return (weights.float_values * chosen.value_bytes + weights.packed_bytes) * kept_share
+
+
+def _adapter_bytes(shape: Shape | None, chosen: Precision, options: Options) -> float:
+    """Slots are allocated at the largest rank for all seven projections, whatever the adapters hold."""
+    if not (shape and options.get("enable_lora")):
+        return 0
+    widths = shape.layers * (9.5 * shape.hidden + 3 * shape.ffn_width)
+    return float(options.get("max_loras", 1) * options.get("max_lora_rank", 16) * widths * chosen.value_bytes)
+
+
+def _draft_factor(metadata: Metadata) -> float:
+    """A draft model keeps its own keys and values in the same cache."""
+
+    def values_per_token(checkpoint: Checkpoint | None) -> int:
+        caches = checkpoint.shape.caches if checkpoint and checkpoint.shape else ()
+        return sum(layers.count * layers.kv_heads * layers.values_per_head for layers in caches)
+
+    return 1 + values_per_token(metadata.draft) / max(1, values_per_token(metadata.checkpoint))
+
+
+def _activation_bytes(shape: Shape, batch: Batch, chosen: Precision, options: Options, tensor: int) -> float:
+    """The highest of four peaks, which do not coincide."""
+    forward = batch.tokens * (3 * shape.ffn_width / tensor + 6 * shape.hidden) * chosen.value_bytes
+    sampler = batch.sequences * shape.vocab * _SAMPLER_BYTES_PER_LOGIT if shape.caches else 0
+    # torch.compile tunes its kernels on a random copy of their inputs, of which the embedding is the largest.
+    compiler = 0 if options.get("enforce_eager") else shape.vocab * shape.hidden * chosen.value_bytes / tensor
+    sees_images = not options.get("language_model_only") and options.get("limit_mm_per_prompt", {}).get("image") != 0
+    encoder = shape.encoder_values * _ENCODER_BYTES_PER_VALUE if sees_images else 0
+    return max(forward, sampler, compiler, encoder)
+
+
+def _graph_bytes(shape: Shape | None, batch: Batch) -> float:
+    layers, experts = (shape.layers, shape.experts) if shape else (32, 0)
+    return float(_GRAPH_BYTES_PER_LAYER * layers * (min(batch.sequences, 1024) / 256) ** 0.55 * (1.6 if experts else 1))
+
+
+def _runtime_bytes(shape: Shape | None, hardware: Hardware, tensor: int) -> float:
+    workspace_gib = 0.6 if shape and shape.experts else 0.3
+    nccl_gib = 0 if tensor == 1 else 1.7 if hardware.capability in (9.0, 10.0) else 0.5  # NVLink switches cost more
+    return (workspace_gib + nccl_gib) * GIB

@@ -1,0 +1,106 @@
+"""What the user left unset, chosen for this model and machine."""
+
+import math
+from dataclasses import dataclass, field
+
+from vllm_worker.config.flags import AUTO_CONTEXT, Options
+from vllm_worker.failures import Failure
+from vllm_worker.fit import budget
+from vllm_worker.fit.case import Case
+from vllm_worker.fit.quantization import flag_for_engine
+from vllm_worker.model.shape import Shape
+from vllm_worker.units import GIB, gib
+
+_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what vLLM offers, from its default up
+
+
+@dataclass
+class Choices:
+    options: Options
+    notes: list[str] = field(default_factory=list)
+
+
+def choose(case: Case) -> Choices:
+    """Raises Failure for explicit values that cannot work here."""
+    choices = Choices({"max_model_len": AUTO_CONTEXT} | case.options)
+    _quantization(case, choices)
+    _lora_rank(case, choices)
+    if case.metadata.checkpoint.overrides:
+        choices.options["hf_overrides"] = case.metadata.checkpoint.overrides
+    if case.hardware.device == "cpu":
+        _for_cpu(case, choices)
+    else:
+        _parallelism(case, choices)
+        _share_of_busy_gpu(case, choices)
+    return choices
+
+
+def _quantization(case: Case, choices: Choices) -> None:
+    choices.options.pop("quantization", None)
+    if method := flag_for_engine(case.metadata.checkpoint, case.options):
+        choices.options["quantization"] = method
+
+
+def _lora_rank(case: Case, choices: Choices) -> None:
+    name, rank = max(case.metadata.adapter_ranks, key=lambda pair: pair[1], default=("", 0))
+    if rank <= case.options.get("max_lora_rank", _LORA_RANKS[0]):
+        return
+    enough = next((offered for offered in _LORA_RANKS if offered >= rank), None)
+    if enough is None or "max_lora_rank" in case.options:
+        message = f"The adapter {name!r} has rank {rank}, more than MAX_LORA_RANK allows."
+        raise Failure("invalid_config", message, f"Set MAX_LORA_RANK={enough}." if enough else "Use a smaller adapter.")
+    choices.options["max_lora_rank"] = enough
+
+
+def splits_evenly(shape: Shape, gpus: int) -> bool:
+    return shape.heads % gpus == 0 and (shape.kv_heads % gpus == 0 or gpus % shape.kv_heads == 0)
+
+
+def _parallelism(case: Case, choices: Choices) -> None:
+    shape, count = case.metadata.checkpoint.shape, case.hardware.count
+    tensor = case.options.get("tensor_parallel_size", 1)
+    others = case.options.get("pipeline_parallel_size", 1) * case.options.get("data_parallel_size", 1)
+    workable = [gpus for gpus in range(1, count // others + 1) if shape is None or splits_evenly(shape, gpus)]
+    if tensor * others > count:
+        message = f"The parallel sizes ask for {tensor * others} GPUs, but the worker has {count}."
+        fix = f"Give the endpoint {tensor * others} GPUs per worker, or unset TENSOR_PARALLEL_SIZE and the like."
+        raise Failure("invalid_config", message, fix)
+    if shape and tensor not in workable:
+        message = f"{shape.heads} attention heads and {shape.kv_heads} KV heads do not divide over {tensor} GPUs."
+        raise Failure("invalid_config", message, f"Set TENSOR_PARALLEL_SIZE={workable[-1]}.")
+    if tensor == 1 and shape and case.use_all_gpus and workable[-1] > 1:
+        tensor = choices.options["tensor_parallel_size"] = workable[-1]
+        choices.notes.append(
+            f"Using {tensor} GPUs (TENSOR_PARALLEL_SIZE={tensor}). USE_ALL_GPUS=false keeps it to one."
+        )
+    if tensor * others < count:
+        choices.notes.append(f"Only {tensor * others} of the worker's {count} GPUs are used, but all are paid for.")
+
+
+def _share_of_busy_gpu(case: Case, choices: Choices) -> None:
+    """vLLM refuses to start when less is free than its share, which is a share of the total."""
+    hardware = case.hardware
+    if case.schema.sizes_cache_after_warmup or hardware.total_bytes - hardware.free_bytes < 0.25 * GIB:
+        return
+    free_share = math.floor(100 * (hardware.free_bytes - 1.5 * budget.CUDA_CONTEXT_BYTES) / hardware.total_bytes) / 100
+    if free_share < case.options.get("gpu_memory_utilization", budget.DEFAULT_UTILIZATION):
+        share = choices.options["gpu_memory_utilization"] = max(0.01, free_share)
+        used = gib(hardware.total_bytes - hardware.free_bytes)
+        choices.notes.append(f"Another process holds {used} GiB of the GPU, so GPU_MEMORY_UTILIZATION is {share}.")
+
+
+def _for_cpu(case: Case, choices: Choices) -> None:
+    """vLLM's defaults would compile for minutes, emulate bfloat16, and claim most of the machine's memory."""
+    options, checkpoint = choices.options, case.metadata.checkpoint
+    options.setdefault("enforce_eager", True)
+    if not checkpoint.quantization and checkpoint.weights.float_values * 4 < case.hardware.free_bytes / 4:
+        options.setdefault("dtype", "float32")
+    if case.cpu_kv_cache_gib:
+        options["kv_cache_memory_bytes"] = case.cpu_kv_cache_gib * GIB
+    elif "gpu_memory_utilization" not in options and "kv_cache_memory_bytes" not in options:
+        unsized = budget.estimate(
+            case.metadata, options | {"kv_cache_memory_bytes": 0}, case.hardware, sized_after_warmup=False
+        )
+        context = max(options["max_model_len"], min(checkpoint.context_limit or 0, 32768))
+        wanted_bytes = max(GIB, 2 * unsized.kv_layout.request_bytes(context))
+        options["kv_cache_memory_bytes"] = int(max(GIB // 8, min(wanted_bytes, unsized.spare_bytes / 2)))

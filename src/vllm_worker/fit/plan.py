@@ -1,0 +1,171 @@
+"""The verdict: refuse what certainly fails, warn of what may, and say what vLLM should be given."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from vllm_worker.config.flags import AUTO_CONTEXT, Options
+from vllm_worker.failures import Failure
+from vllm_worker.fit.budget import Budget, estimate
+from vllm_worker.fit.case import Case
+from vllm_worker.fit.choices import choose
+from vllm_worker.fit.quantization import check_precision
+from vllm_worker.fit.support import check_architecture
+from vllm_worker.units import GIB, MIB, gib
+
+Verdict = Literal["fits", "tight", "no_fit"]
+
+CONTEXT_FLOOR = 1024  # a context chosen for the user is of no use below this
+_UNKNOWN_CONTEXT_LIMIT = 2048  # vLLM's assumption
+# A refusal must hold under the kindest assumptions, and "fits" under harsh ones.
+_LEAST_WEIGHT_SHARE = 0.98
+_LEAST_OVERHEAD_BYTES = 0.15 * GIB
+_MOST_OVERHEAD_FACTOR = 1.75
+_LEAST_HOST_BYTES_PER_GPU = 1.5 * GIB
+_SHARED_MEMORY_BYTES_PER_GPU = 256 * MIB
+
+
+@dataclass(frozen=True)
+class Plan:
+    verdict: Verdict
+    options: Options
+    budget: Budget
+    max_model_len: int
+    failure: Failure | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.budget.kv_layout.capacity_tokens(self.budget.kv_bytes, max(1, self.max_model_len))
+
+
+def context_floor(case: Case) -> int:
+    return min(CONTEXT_FLOOR, case.metadata.checkpoint.context_limit or CONTEXT_FLOOR)
+
+
+def make_plan(case: Case) -> Plan:
+    """A failure's fix is still bare here; `advice.with_ways_out` completes it."""
+    try:
+        choices = choose(case)
+        options, notes, failure = choices.options, choices.notes, None
+    except Failure as bad_value:
+        options, notes, failure = {"max_model_len": AUTO_CONTEXT} | case.options, [], bad_value
+    checkpoint = case.metadata.checkpoint
+    budget = estimate(case.metadata, options, case.hardware, sized_after_warmup=case.schema.sizes_cache_after_warmup)
+    context = options["max_model_len"]
+    needed_context = context_floor(case) if context == AUTO_CONTEXT else context
+    if context == AUTO_CONTEXT:
+        context = budget.kv_layout.longest_context(budget.kv_bytes, checkpoint.context_limit or _UNKNOWN_CONTEXT_LIMIT)
+    failure = (
+        check_architecture(case)
+        or check_precision(checkpoint, case.options, case.hardware, case.schema)
+        or failure
+        or _check_context_limit(case)
+        or _check_memory(case, budget, needed_context)
+        or _check_host(case, options)
+    )
+    if failure:
+        return Plan("no_fit", options, budget, context, _blame_other_process(case, failure), notes)
+    doubts = _doubts(case, budget, needed_context, options)
+    return Plan("tight" if doubts else "fits", options, budget, context, None, notes + doubts)
+
+
+def _check_context_limit(case: Case) -> Failure | None:
+    asked, limit = case.options.get("max_model_len", 0), case.metadata.checkpoint.context_limit
+    if not limit or asked <= limit or case.allow_long_context:
+        return None
+    return Failure(
+        "context_does_not_fit",
+        f"MAX_MODEL_LEN is {asked}, but the model's own limit is {limit} tokens.",
+        f"Set MAX_MODEL_LEN={limit} or unset it. If the model's card describes YaRN, ROPE_SCALING extends the limit.",
+        {"max_model_len": asked, "model_limit": limit},
+    )
+
+
+def _check_memory(case: Case, budget: Budget, context: int) -> Failure | None:
+    checkpoint, hardware = case.metadata.checkpoint, case.hardware
+    least_weight_bytes = budget.weight_bytes * (0.8 if checkpoint.weights.guessed else _LEAST_WEIGHT_SHARE)
+    most_kv_bytes = budget.allowed_bytes - least_weight_bytes - _LEAST_OVERHEAD_BYTES
+    device = "memory" if hardware.device == "cpu" else f"{hardware.name} ({gib(hardware.total_bytes)} GiB)"
+    figures = {
+        "weights_gib_per_gpu": gib(budget.weight_bytes),
+        "usable_gib_per_gpu": gib(budget.allowed_bytes),
+        "total_gib_per_gpu": gib(hardware.total_bytes),
+        "gpus": hardware.count,
+    }
+    if most_kv_bytes <= (budget.fixed_kv_bytes or 0):
+        cache = f" and a KV cache of {gib(budget.fixed_kv_bytes)} GiB" if budget.fixed_kv_bytes else ""
+        message = (
+            f"{checkpoint.name} needs {gib(budget.weight_bytes)} GiB for its weights{cache}"
+            f"{' on each GPU' if hardware.count > 1 else ''}, "
+            f"but vLLM can use {gib(budget.allowed_bytes)} GiB of the {device}."
+        )
+        return Failure("model_does_not_fit", message, "Choose a smaller model or larger GPUs.", figures)
+    least_request_bytes = budget.kv_layout.request_bytes(context, at_least=True)
+    if (
+        checkpoint.shape
+        and checkpoint.shape.cache_is_certain
+        and least_request_bytes > (budget.fixed_kv_bytes or most_kv_bytes)
+    ):
+        needed, left = gib(budget.kv_layout.request_bytes(context)), gib(max(0, budget.kv_bytes))
+        explicit = case.options.get("max_model_len", AUTO_CONTEXT) != AUTO_CONTEXT
+        return Failure(
+            "context_does_not_fit" if explicit else "model_does_not_fit",
+            f"One request of {context} tokens needs {needed} GiB of KV cache, but the cache gets about {left} GiB "
+            f"beside {gib(budget.weight_bytes)} GiB of weights in the {device}.",
+            "Choose a smaller model or larger GPUs.",
+            figures | {"max_model_len": context, "kv_needed_gib": needed, "kv_cache_gib_per_gpu": left},
+        )
+    return None
+
+
+def _gpus_used(options: Options) -> int:
+    sizes = [options.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline", "data")]
+    return int(sizes[0] * sizes[1] * sizes[2])
+
+
+def _check_host(case: Case, options: Options) -> Failure | None:
+    ram_bytes = case.hardware.host_ram_bytes
+    if case.hardware.device == "cpu" or ram_bytes is None:
+        return None
+    needed_bytes = _gpus_used(options) * (_LEAST_HOST_BYTES_PER_GPU + options.get("cpu_offload_gb", 0) * GIB)
+    if needed_bytes <= ram_bytes:
+        return None
+    return Failure(
+        "host_out_of_memory",
+        f"The engine needs at least {gib(needed_bytes)} GiB of RAM, and the container has {gib(ram_bytes)} GiB.",
+        "Lower CPU_OFFLOAD_GB, or choose a worker with more RAM.",
+        {"needed_gib": gib(needed_bytes), "ram_gib": gib(ram_bytes)},
+        recurs=True,
+    )
+
+
+def _blame_other_process(case: Case, failure: Failure) -> Failure:
+    """What would fit the empty GPU is the host's fault, and another worker should get the job."""
+    hardware = case.hardware
+    if hardware.device == "cpu" or hardware.free_bytes == hardware.total_bytes:
+        return failure
+    if make_plan(replace(case, hardware=replace(hardware, free_bytes=hardware.total_bytes))).failure:
+        return failure
+    free, total = gib(hardware.free_bytes), gib(hardware.total_bytes)
+    message = f"Another process holds the GPU: only {free} of {total} GiB are free, too little for this model."
+    return Failure("gpu_unavailable", message, "Retry on another worker.", {"free_gib": free, "total_gib": total})
+
+
+def _doubts(case: Case, budget: Budget, context: int, options: Options) -> list[str]:
+    doubts = []
+    hardware = case.hardware
+    harsh_spare_bytes = budget.spare_bytes - (_MOST_OVERHEAD_FACTOR - 1) * budget.overhead_bytes
+    request_bytes = budget.kv_layout.request_bytes(context)
+    if harsh_spare_bytes < (budget.fixed_kv_bytes or request_bytes) or request_bytes > budget.kv_bytes:
+        doubts.append(
+            f"Memory is tight: a request of {context} tokens needs {gib(request_bytes)} GiB of KV cache, and about "
+            f"{gib(max(0, budget.kv_bytes))} GiB should be left. vLLM's own measurement will decide."
+        )
+    gpus, shared_bytes = _gpus_used(options), hardware.shared_memory_bytes
+    if gpus > 1 and shared_bytes is not None and shared_bytes < gpus * _SHARED_MEMORY_BYTES_PER_GPU:
+        doubts.append(f"/dev/shm has only {shared_bytes // MIB} MiB for {gpus} GPUs. With Docker, pass --shm-size=8g.")
+    if hardware.host_ram_bytes and hardware.host_ram_bytes < case.metadata.checkpoint.largest_file_bytes:
+        doubts.append(
+            f"The container's {gib(hardware.host_ram_bytes)} GiB of RAM is less than the largest weight file."
+        )
+    return doubts

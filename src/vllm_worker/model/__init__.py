@@ -1,0 +1,1 @@
+"""Find or download a checkpoint, and read its shape."""

@@ -1,0 +1,91 @@
+"""Which of a repository's files are needed: one weight format, and the small files beside it."""
+
+import re
+from fnmatch import fnmatch
+
+from vllm_worker.failures import Failure, quoted
+from vllm_worker.model.source import Source, read_json
+
+_SUPPORT = re.compile(
+    r"[^/]+\.(json|txt|model|tiktoken|jinja|py|ya?ml|spm|bpe|vocab|codes)|tokenizer[^/]*\.v\w+"
+    r"|\d+_\w+/[^/]+\.(json|safetensors)"  # the modules of sentence-transformers
+    r"|additional_chat_templates/[^/]+"
+)
+_TOKENIZER = re.compile(r"tokenizer[^/]*\.(model.*|json)|tekken.*\.json|vocab\.\w+|[^/]+\.(model|tiktoken|spm)")
+_SHARD = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
+_NOT_WEIGHTS = ("adapter_*", "training_args*", "optimizer*", "scheduler*", "scaler*", "rng_state*", "openvino*")
+
+
+def support_files(source: Source) -> list[str]:
+    return sorted(name for name in source.files if _SUPPORT.fullmatch(name))
+
+
+def has_tokenizer(source: Source) -> bool:
+    return any(_TOKENIZER.fullmatch(name) for name in source.files - {"tokenizer_config.json"})
+
+
+def adapter_files(source: Source) -> list[str]:
+    return _matching(source, "adapter_model.safetensors") or _matching(source, "adapter_model.bin")
+
+
+def weight_files(source: Source, load_format: str, gguf_file: str | None) -> list[str]:
+    """In vLLM's own order of preference. Shards that the source lacks are named too."""
+    if load_format == "dummy":
+        return []
+    if load_format == "gguf" or gguf_file:
+        return _gguf_files(source, gguf_file)
+    mistral = _matching(source, "consolidated*.safetensors")
+    if load_format == "mistral" or (load_format == "auto" and mistral and "params.json" in source.files):
+        return _with_all_shards(mistral)
+    formats = [
+        ("model.safetensors.index.json", "*.safetensors"),
+        ("pytorch_model.bin.index.json", "*.bin"),
+        ("", "*.pt"),
+    ]
+    for index, pattern in formats[1:] if load_format == "pt" else formats:
+        present = [
+            name
+            for name in _matching(source, pattern)
+            if name not in mistral and not any(fnmatch(name, other) for other in _NOT_WEIGHTS)
+        ]
+        if present:
+            return _indexed(source, index, present) or _with_all_shards(present)
+    return _gguf_files(source, None) if any(name.endswith(".gguf") for name in source.files) else []
+
+
+def _matching(source: Source, pattern: str) -> list[str]:
+    return sorted(name for name in source.files if "/" not in name and fnmatch(name, pattern))
+
+
+def _indexed(source: Source, index: str, present: list[str]) -> list[str]:
+    weight_map = read_json(source, index).get("weight_map")
+    names = {str(name) for name in weight_map.values()} if isinstance(weight_map, dict) else set()
+    return sorted(names) if names & set(present) else []  # some repos keep the index of another sharding
+
+
+def _with_all_shards(names: list[str]) -> list[str]:
+    shards = set(names)
+    for stem, count, suffix in {match.groups() for match in map(_SHARD.fullmatch, names) if match}:
+        if f"{stem}-00000-of-{count}{suffix}" not in shards:  # numbered from 0, the count is ambiguous
+            shards |= {f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)}
+    return sorted(shards)
+
+
+def _gguf_files(source: Source, wanted: str | None) -> list[str]:
+    by_model: dict[str, list[str]] = {}
+    for name in sorted(source.files):
+        if name.endswith(".gguf") and "mmproj" not in name.lower():
+            by_model.setdefault(_SHARD.sub(r"\g<stem>\g<suffix>", name), []).append(name)
+    chosen = [model for model, names in by_model.items() if _is_wanted(wanted, model, names)]
+    if len(chosen) == 1:
+        return _with_all_shards(by_model[chosen[0]])
+    choices = sorted(by_model)
+    found = f"{len(chosen)} GGUF files" + (f" that match {quoted(wanted)}" if wanted else "")
+    fix = f"Set GGUF_FILE to one of: {', '.join(choices[:30])}." if choices else "Unset GGUF_FILE and LOAD_FORMAT."
+    raise Failure("invalid_config", f"{source.label} has {found}; exactly one is needed.", fix, {"choices": choices})
+
+
+def _is_wanted(wanted: str | None, model: str, shards: list[str]) -> bool:
+    if wanted is None or wanted in shards:
+        return True
+    return bool(re.search(rf"(^|[-_./]){re.escape(wanted)}(\.gguf)?$", model, re.IGNORECASE))

@@ -1,0 +1,131 @@
+"""Everything that a deployment loads: the model, and perhaps a tokenizer, a draft model and adapters."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_worker.config.deployment import Deployment
+from vllm_worker.config.references import Reference
+from vllm_worker.failures import Failure
+from vllm_worker.model import cache, files
+from vllm_worker.model.checkpoint import Checkpoint, read_checkpoint
+from vllm_worker.model.locate import Located, Needs, locate
+from vllm_worker.model.shape import Config
+from vllm_worker.model.source import Source, read_json
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What the checks and the planner work on."""
+
+    checkpoint: Checkpoint
+    draft: Checkpoint | None = None
+    adapter_ranks: tuple[tuple[str, int], ...] = ()
+    tokenizer_config: Config | None = None
+    has_chat_template: bool = True
+
+
+@dataclass(frozen=True)
+class Parts:
+    model: Located
+    tokenizer: Located | None
+    draft: Located | None
+    adapters: list[Located]
+    metadata: Metadata
+
+    @property
+    def all(self) -> list[Located]:
+        return [part for part in (self.model, self.tokenizer, self.draft, *self.adapters) if part]
+
+
+def find_parts(
+    deployment: Deployment,
+    *,
+    roots: list[Path] | None = None,
+    planning_only: bool = False,
+    size_bytes: int | None = None,
+) -> Parts:
+    """Reads metadata only. With `planning_only`, a config.json is enough."""
+    options = deployment.options
+    roots = roots or cache.search_roots(deployment.settings, deployment.env)
+    model = locate(deployment.model, _model_needs(deployment, planning_only), deployment, roots)
+    tokenizer = locate(deployment.tokenizer, _tokenizer_needs, deployment, roots) if deployment.tokenizer else None
+    draft = locate(deployment.draft, _draft_needs, deployment, roots) if deployment.draft else None
+    adapters = [locate(adapter.reference, _adapter_needs, deployment, roots) for adapter in deployment.adapters]
+    tokenizer_source = (tokenizer or model).source
+    config_source = tokenizer_source if _is_gguf(model.weight_files) else model.source
+    tokenizer_config = read_json(tokenizer_source, "tokenizer_config.json")
+    metadata = Metadata(
+        checkpoint=read_checkpoint(model.source, model.weight_files, config_source, options, size_bytes),
+        draft=read_checkpoint(draft.source, draft.weight_files, draft.source, {}) if draft else None,
+        adapter_ranks=tuple(
+            (adapter.name, _rank(found.source)) for adapter, found in zip(deployment.adapters, adapters, strict=True)
+        ),
+        tokenizer_config=tokenizer_config,
+        has_chat_template="chat_template" in tokenizer_config
+        or any(name.startswith(("chat_template.", "tekken", "tokenizer.model.v")) for name in tokenizer_source.files),
+    )
+    return Parts(model, tokenizer, draft, adapters, metadata)
+
+
+def _is_gguf(weight_files: list[str]) -> bool:
+    return any(name.endswith(".gguf") for name in weight_files)
+
+
+def _model_needs(deployment: Deployment, planning_only: bool) -> Needs:
+    options, model = deployment.options, deployment.model
+    load_format = options.get("load_format", "auto")
+    gguf_file = _gguf_file(model)
+
+    def needs(source: Source) -> list[str]:
+        weights = files.weight_files(source, load_format, gguf_file)
+        has_config = bool(source.files & {"config.json", "params.json"}) or "hf_config_path" in options
+        if _is_gguf(weights):
+            if not (planning_only or deployment.tokenizer or (has_config and files.has_tokenizer(source))):
+                message = f"{source.label} is GGUF, which vLLM loads with the original model's config and tokenizer."
+                raise Failure("invalid_config", message, "Set TOKENIZER_NAME to the repo that it was converted from.")
+            return weights
+        if not has_config and "adapter_config.json" in source.files:
+            fix = "Set MODEL_NAME to its base model, and name the adapter in LORA_MODULES as name=repo."
+            raise Failure("unsupported_model", f"{source.label} is a LoRA adapter, not a model.", fix)
+        if not has_config:
+            raise _lacks(source, "config.json", "MODEL_NAME", "a model in the Hugging Face format")
+        if planning_only:
+            return weights
+        if not weights and load_format not in ("dummy", "tensorizer"):
+            raise _lacks(source, "weights that vLLM can load", "MODEL_NAME", "a safetensors checkpoint")
+        if not (deployment.tokenizer or options.get("skip_tokenizer_init") or files.has_tokenizer(source)):
+            raise _lacks(source, "tokenizer", "TOKENIZER_NAME", "a repo that has one", "invalid_config")
+        return weights
+
+    return needs
+
+
+def _gguf_file(model: Reference) -> str | None:
+    return Path(model.name).name if model.is_path and model.name.endswith(".gguf") else model.gguf_file
+
+
+def _tokenizer_needs(source: Source) -> list[str]:
+    if not files.has_tokenizer(source):
+        raise _lacks(source, "tokenizer", "TOKENIZER_NAME", "a repo that has one", "invalid_config")
+    return []
+
+
+def _draft_needs(source: Source) -> list[str]:
+    if weights := files.weight_files(source, "auto", None):
+        return weights
+    raise _lacks(source, "weights", "SPECULATIVE_MODEL", "a draft model", "invalid_config")
+
+
+def _adapter_needs(source: Source) -> list[str]:
+    if "adapter_config.json" in source.files and (weights := files.adapter_files(source)):
+        return weights
+    raise _lacks(source, "adapter_config.json and adapter weights", "LORA_MODULES", "PEFT adapters", "invalid_config")
+
+
+def _rank(source: Source) -> int:
+    rank = read_json(source, "adapter_config.json").get("r")
+    return rank if isinstance(rank, int) else 0
+
+
+def _lacks(source: Source, what: str, variable: str, remedy: str, code: str = "unsupported_model") -> Failure:
+    return Failure(code, f"{source.label} has no {what}.", f"Set {variable} to {remedy}.")

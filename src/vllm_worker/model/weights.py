@@ -1,0 +1,73 @@
+"""How large a checkpoint's weights are, from the headers of its files."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_worker.model.source import Source, damaged
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_FLOAT_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
+_LAYER = re.compile(r"^model\.(?:language_model\.)?layers\.(\d+)\.")
+_ENCODER = re.compile(r"(^|\.)(vision_\w+|visual|audio_\w+|multi_modal_projector)\.")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: str
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Weights:
+    float_values: int = 0  # cast to the engine's dtype when loaded
+    packed_bytes: int = 0  # loaded as stored
+    encoder_share: float = 0.0  # image and audio towers
+    guessed: bool = False  # from the config alone, so no ground for a refusal
+
+
+def read_tensors(source: Source, names: list[str]) -> list[Tensor]:
+    with ThreadPoolExecutor(16) as pool:
+        return [tensor for tensors in pool.map(lambda name: _header(source, name), names) for tensor in tensors]
+
+
+def _header(source: Source, name: str) -> list[Tensor]:
+    length = int.from_bytes(source.read(name, 0, 8), "little")
+    try:
+        header: dict[str, Any] = json.loads(source.read(name, 8, length) if length <= _MAX_HEADER_BYTES else b"")
+        header.pop("__metadata__", None)
+        spans = {key: [int(offset) for offset in entry["data_offsets"]] for key, entry in header.items()}
+        tensors = [Tensor(key, str(header[key]["dtype"]), max(0, end - start)) for key, (start, end) in spans.items()]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
+        raise damaged(source, name, "is not a safetensors file (a Git LFS pointer, perhaps)") from error
+    if 8 + length + sum(tensor.size_bytes for tensor in tensors) > source.size_bytes(name):
+        raise damaged(source, name, "is cut short")
+    return tensors
+
+
+def weigh(tensors: list[Tensor], *, layers: int | None, tied_head: bool, speculates: bool) -> Weights:
+    """Leaves out what vLLM does not load: a tied output head, and layers that only speculation uses."""
+
+    def is_loaded(name: str) -> bool:
+        if tied_head and name.endswith("lm_head.weight"):
+            return False
+        layer = _LAYER.match(name)
+        return speculates or not (name.startswith("mtp.") or (layer and layers and int(layer[1]) >= layers))
+
+    loaded = [tensor for tensor in tensors if is_loaded(tensor.name)]
+    encoder_bytes = sum(tensor.size_bytes for tensor in loaded if _ENCODER.search(tensor.name))
+    return Weights(
+        float_values=sum(t.size_bytes // _FLOAT_BYTES[t.dtype] for t in loaded if t.dtype in _FLOAT_BYTES),
+        packed_bytes=sum(t.size_bytes for t in loaded if t.dtype not in _FLOAT_BYTES),
+        encoder_share=encoder_bytes / max(1, sum(tensor.size_bytes for tensor in loaded)),
+    )
+
+
+def weigh_by_size(size_bytes: int, *, quantized: bool, parameters: int | None) -> Weights:
+    """`parameters` is given where the config says float32. Many such checkpoints hold 16 bits all the same."""
+    if quantized:
+        return Weights(packed_bytes=size_bytes)
+    return Weights(float_values=size_bytes // (4 if parameters and size_bytes > 3 * parameters else 2))
