@@ -1,0 +1,1 @@
+"""Start the engine, watch it, and bring it back."""

@@ -1,0 +1,113 @@
+"""The engine process: vLLM's AsyncLLMEngine, with vLLM's own OpenAI app on a Unix socket."""
+
+import argparse
+import asyncio
+import importlib
+import json
+import multiprocessing
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+import uvloop
+from vllm import envs
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.entrypoints.launchers.api_server.entry import build_and_serve, build_async_engine_client
+from vllm.entrypoints.launchers.launcher import setup_server
+from vllm.logger import configure_logging_from_args
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from vllm_worker.engine.child import evidence
+from vllm_worker.engine.child.streams import extend_generate
+
+_PULSE_INTERVAL_S = 0.2
+
+
+class BadArgumentsError(Exception):
+    pass
+
+
+def main(events_fd: str, spec_path: str) -> None:
+    """The way in for an engine that was spawned rather than forked."""
+    evidence.record_errors()
+    serve(int(events_fd), json.loads(Path(spec_path).read_text())["arguments"])
+
+
+def preload() -> None:
+    """On CUDA the worker's modules are left out, as they may initialise the driver."""
+    importlib.import_module("vllm.v1.engine.async_llm")
+    if current_platform.is_cpu():
+        importlib.import_module("vllm.v1.worker.cpu_worker")
+
+
+def make_parser() -> Any:
+    return ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    def refuse(message: str) -> NoReturn:
+        raise BadArgumentsError(f"vllm serve: error: {message}")
+
+    parser = make_parser()
+    parser.error = refuse
+    args: argparse.Namespace = parser.parse_args(arguments)
+    ServeSubcommand().validate(args)
+    return args
+
+
+def serve(events: int, arguments: list[str]) -> NoReturn:
+    if current_platform.is_cpu() and os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") != "spawn":
+        envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"  # hides the variable, which the CPU back end sets to spawn
+    try:
+        args = parse(arguments)
+        configure_logging_from_args(args)
+        uvloop.run(_run(events, args))
+    except BaseException as error:
+        evidence.record(error)
+        traceback.print_exc()
+    _exit()
+
+
+def _exit() -> NoReturn:
+    """Skips vLLM's shutdown, which can take seconds or hang. The fork server kills what remains."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)
+
+
+async def _run(events: int, args: argparse.Namespace) -> None:
+    address, sock = setup_server(args, reuse_port=False)
+    async with build_async_engine_client(args) as engine:
+        extend_generate(engine)
+        sock.listen(2048)  # the worker's first request now waits for the app, so nobody has to poll
+        evidence.send(events, "listening", **await _facts(engine))
+        pulse = asyncio.create_task(_pulse(events, engine))
+        await build_and_serve(engine, address, sock, args)
+        pulse.cancel()
+        _exit()
+
+
+async def _facts(engine: Any) -> dict[str, Any]:
+    config = engine.vllm_config
+    return {
+        "max_model_len": config.model_config.max_model_len,
+        "max_num_seqs": config.scheduler_config.max_num_seqs,
+        "kv_tokens": config.cache_config.kv_cache_size_tokens or 0,
+        "generates": "generate" in await engine.get_supported_tasks(),
+    }
+
+
+async def _pulse(events: int, engine: Any) -> None:
+    """EngineCore answers calls only between steps, so an answer proves that its loop turns, even in a long prefill."""
+    children = multiprocessing.active_children()
+    call = asyncio.ensure_future(engine.is_sleeping())
+    while not engine.errored:
+        await asyncio.sleep(_PULSE_INTERVAL_S)
+        if call.done() and not engine.errored:
+            evidence.send(events, "pulse")
+            call = asyncio.ensure_future(engine.is_sleeping())
+    evidence.send(events, "core_died", codes=[child.exitcode for child in children if child.exitcode])
+    _exit()

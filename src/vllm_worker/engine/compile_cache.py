@@ -1,0 +1,78 @@
+"""vLLM's caches for one deployment, kept on the network volume between workers.
+
+vLLM only ever works on the container's disk. The volume holds one zip for each GPU type, vLLM version and plan, which
+is replaced by a rename and checked by its CRCs. So writers cannot corrupt it, and a damaged one costs one compile.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_worker.config.flags import Options
+from vllm_worker.logs import log
+
+_COMPILED = "torch_compile_cache"
+
+
+@dataclass
+class CompileCache:
+    root: Path  # the engine's VLLM_CACHE_ROOT
+    archive: Path | None
+    _files_in_archive: frozenset[Path] = frozenset()
+
+    @classmethod
+    def of(cls, local: Path, volume: Path | None, gpu: str, version: str, options: Options) -> "CompileCache":
+        machine = re.sub(r"[^\w.]+", "-", f"{gpu}-vllm-{version}")
+        # A busy GPU or an OOM changes these two, and vLLM's own keys leave them out.
+        relevant = {k: v for k, v in options.items() if k not in ("gpu_memory_utilization", "kv_cache_memory_bytes")}
+        plan = hashlib.sha256(json.dumps(relevant, sort_keys=True).encode()).hexdigest()[:16]
+        has_volume = volume is not None and volume.is_dir()
+        return cls(
+            local / machine / plan, volume / "vllm-cache" / machine / f"{plan}.zip" if volume and has_volume else None
+        )
+
+    def restore(self, registry_cache: Path) -> None:
+        with contextlib.suppress(OSError):
+            if not (self.root / registry_cache.name).exists():
+                shutil.copytree(registry_cache, self.root / registry_cache.name, copy_function=shutil.copyfile)
+        if self.archive is None or not self.archive.is_file():
+            return
+        try:
+            with zipfile.ZipFile(self.archive) as archive:
+                archive.extractall(self.root / _COMPILED)
+            self._files_in_archive = self._files()
+            log.info("Restored the compile cache from %s.", self.archive)
+        except (OSError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, NotImplementedError):
+            log.warning("The compile cache %s is damaged; compiling afresh.", self.archive)
+            self.discard()
+
+    def discard(self) -> None:
+        shutil.rmtree(self.root / _COMPILED, ignore_errors=True)
+        self._files_in_archive = frozenset()
+
+    def publish(self) -> None:
+        files = self._files()
+        if self.archive is None or files <= self._files_in_archive:
+            return
+        draft = self.archive.with_suffix(f".{os.urandom(6).hex()}.part")
+        try:
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            with zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
+                for file in files:
+                    archive.write(file, file.relative_to(self.root / _COMPILED))
+            draft.replace(self.archive)
+            self._files_in_archive = files
+        except OSError as error:
+            log.info("The compile cache was not saved to the volume (%s).", error.strerror)
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    def _files(self) -> frozenset[Path]:
+        return frozenset(path for path in (self.root / _COMPILED).rglob("*") if path.is_file())

@@ -1,0 +1,120 @@
+"""The worker's end of `child/forkserver.py`: its process, its events and its output."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from vllm_worker.config.schema import Schema
+from vllm_worker.engine.installation import Installation, engine_environment
+
+Event = dict[str, Any]
+_LONGEST_LINE_BYTES = 2**16
+
+
+class ForkServer:
+    """Starts at once, with no event loop, so that vLLM's imports run beside everything else."""
+
+    def __init__(self, installation: Installation, schema: Schema | None, environ: Mapping[str, str]) -> None:
+        self._events_fd, events_write_fd = os.pipe()
+        self._process = subprocess.Popen(
+            installation.command("forkserver", str(events_write_fd)),
+            env=engine_environment(environ, schema),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[events_write_fd],
+            start_new_session=True,  # Ctrl-C is for the worker, which first finishes its jobs
+        )
+        os.close(events_write_fd)
+        self.on_event: Callable[[Event], None] = lambda event: None
+        self.on_output: Callable[[str], None] = lambda line: None
+        self.imported = False
+        self.ended = False
+        self._readers: list[_LineReader] = []
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def listen(self) -> None:
+        if not self._readers:
+            assert self._process.stdout
+            self._readers = [
+                _LineReader(self._process.stdout.fileno(), lambda line: self.on_output(line), lambda: None),
+                _LineReader(self._events_fd, self._handle_event, self._handle_end),
+            ]
+
+    def drain_output(self) -> None:
+        """Output and events come through two pipes, and a diagnosis needs the last words."""
+        while self._readers and self._readers[0].read():
+            pass
+
+    def fork(self, spec_path: Path) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):  # its end is reported as an event
+            os.write(self._process.stdin.fileno(), bytes(spec_path) + b"\n")
+
+    def resume(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
+
+    def close(self) -> None:
+        """The engine's processes die with it."""
+        if self._process.stdin is None or self._process.stdin.closed:
+            return
+        self.ended = True
+        self._process.kill()
+        self._process.wait()
+        for reader in self._readers:
+            reader.stop()
+        assert self._process.stdout
+        self._process.stdin.close()
+        self._process.stdout.close()
+        os.close(self._events_fd)
+
+    def _handle_event(self, line: str) -> None:
+        event = json.loads(line)
+        self.imported |= event["event"] == "imported"
+        self.on_event(event)
+
+    def _handle_end(self) -> None:
+        self.ended = True
+        self._process.kill()
+        self.on_event({"event": "exited", "code": self._process.wait()})
+        self.on_event({"event": "gone"})
+
+
+class _LineReader:
+    def __init__(self, fd: int, on_line: Callable[[str], None], on_end: Callable[[], None]) -> None:
+        self._fd, self._on_line, self._on_end = fd, on_line, on_end
+        self._partial = b""
+        self._loop: asyncio.AbstractEventLoop | None = asyncio.get_running_loop()
+        os.set_blocking(fd, False)
+        self._loop.add_reader(fd, self.read)
+
+    def read(self) -> bool:
+        try:
+            chunk = os.read(self._fd, 2**16) if self._loop else None
+        except BlockingIOError:
+            return False
+        if chunk == b"":
+            self.stop()
+            self._on_end()
+        elif chunk:
+            *lines, self._partial = (self._partial + chunk).split(b"\n")
+            if self._partial.count(b"\r") > 1 or len(self._partial) > _LONGEST_LINE_BYTES:  # a progress bar, redrawn
+                lines.append(self._partial.rsplit(b"\r", 1)[-1])
+                self._partial = b""
+            for line in lines:
+                self._on_line(line.decode(errors="replace"))
+        return bool(chunk)
+
+    def stop(self) -> None:
+        if self._loop:
+            self._loop.remove_reader(self._fd)
+            self._loop = None

@@ -1,0 +1,119 @@
+"""The engine's Python environment: where it is, what it offers, and what its processes inherit."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_worker import __version__
+from vllm_worker.config.schema import Schema, parse_schema
+from vllm_worker.config.values import tidy
+from vllm_worker.failures import Failure, quoted
+
+LAUNCHER = Path(__file__).parent / "child" / "launch.py"
+_CHECKOUT = Path(__file__).parents[3]
+# Credentials, and VLLM_ names that the worker reads itself or has turned into flags.
+_WITHHELD = re.compile(
+    r"RUNPOD_\w*(KEY|SECRET|WEBHOOK)\w*|API_KEY"
+    r"|VLLM_(API_KEY|PORT|BASE_URL|EXTRA_ARGS|CONFIG_FILE|STARTUP_TIMEOUT|ATTENTION_BACKEND|CPU_KVCACHE_SPACE)"
+)
+_DEFAULTS = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # one machine; otherwise vLLM looks for its address by way of a public one
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "86400",
+    "VLLM_ENGINE_READY_TIMEOUT_S": "86400",  # it would end a start that is merely long; ours counts stalls
+    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vllm-worker"
+
+
+def default_venv() -> Path:
+    """Beside the code in a checkout, else in the user's cache."""
+    return _CHECKOUT / ".venv-engine" if (_CHECKOUT / "handler.py").exists() else cache_home() / "engine"
+
+
+@dataclass(frozen=True)
+class Installation:
+    python: Path  # not resolved: a virtual environment's interpreter is a link
+
+    @classmethod
+    def find(cls, environ: Mapping[str, str]) -> "Installation":
+        named = tidy(environ).get("ENGINE_PYTHON")
+        candidates = [named] if named else [str(default_venv() / "bin/python"), _python_of_vllm_command()]
+        if found := next(filter(None, (shutil.which(name) for name in candidates if name)), None):
+            return cls(Path(found).absolute())
+        message = f"ENGINE_PYTHON={quoted(named, 200)} is not a program." if named else "vLLM is not installed."
+        fix = "Run vllm-worker install-engine, or set ENGINE_PYTHON to an interpreter that has vLLM."
+        raise Failure("invalid_config", message, fix)
+
+    @property
+    def home(self) -> Path:
+        """Holds the schema and vLLM's model-registry cache."""
+        prefix = self.python.parents[1]
+        beside = prefix / "share" / "vllm-worker"
+        if beside.is_dir() or os.access(prefix, os.W_OK):
+            return beside
+        return cache_home() / hashlib.sha256(bytes(self.python)).hexdigest()[:16]
+
+    @property
+    def _schema_path(self) -> Path:
+        return self.home / f"schema-{__version__}.json"
+
+    def stored_schema(self) -> Schema | None:
+        """None if there is none, or if vLLM has been replaced since."""
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            text = self._schema_path.read_text()
+            dump = json.loads(text)
+            if dump["version_file"] is None or repr(dump["version"]) in Path(dump["version_file"]).read_text():
+                return parse_schema(text)
+        return None
+
+    def describe(self, *, fill_registry_cache: bool = False) -> Schema:
+        """Imports vLLM, so it takes a while. Needs no GPU."""
+        self.home.mkdir(parents=True, exist_ok=True)
+        command = self.command("describe", str(self._schema_path), "yes" if fill_registry_cache else "")
+        env = engine_environment(os.environ, None) | {"VLLM_CACHE_ROOT": str(self.home)}
+        if not shutil.which("nvidia-smi"):
+            env["VLLM_TARGET_DEVICE"] = "cpu"  # without a device, vLLM cannot even build its parser
+        done = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            cause = (done.stderr.strip().splitlines() or [f"exit code {done.returncode}"])[-1]
+            fix = "Run vllm-worker install-engine, or set ENGINE_PYTHON to an interpreter with vLLM 0.32 or later."
+            raise Failure("invalid_config", f"{self.python} cannot run vLLM: {quoted(cause, 300)}.", fix)
+        return parse_schema(self._schema_path.read_text())
+
+    def command(self, name: str, *arguments: str) -> list[str]:
+        return [str(self.python), "-P", str(LAUNCHER), name, *arguments]
+
+
+def _python_of_vllm_command() -> str | None:
+    vllm = shutil.which("vllm")
+    return vllm and str(Path(vllm).with_name("python3"))
+
+
+def engine_environment(environ: Mapping[str, str], schema: Schema | None) -> dict[str, str]:
+    # vLLM crashes on an empty number, and a token in quotes is a wrong token.
+    is_tidied = re.compile(r"(VLLM|NCCL|PYTORCH|HF)_\w+").fullmatch
+    env = {name: value for name, value in environ.items() if not is_tidied(name)}
+    env |= {name: value for name, value in tidy(environ).items() if is_tidied(name)}
+    defaults = _DEFAULTS | (_cpu_defaults() if schema and schema.device == "cpu" else {})
+    return defaults | {name: value for name, value in env.items() if not _WITHHELD.fullmatch(name.upper())}
+
+
+def _cpu_defaults() -> dict[str, str]:
+    """The model runs inside EngineCore, as it does on one GPU, and one core is left for everything else."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(max(1, cores - 1))}

@@ -1,0 +1,52 @@
+"""vLLM's output: passed on to the log, and read for the phase of a start and for its measurements."""
+
+import re
+import sys
+import time
+from collections import deque
+
+from vllm_worker.logs import redact
+
+# A list of routes that callers cannot reach, and a dump that holds parts of requests.
+_DROPPED = re.compile(r"\] (Route: |Available routes are|Dumping scheduler output)")
+# A start that hangs goes on printing these.
+_NO_PROGRESS = re.compile(r"No available shared memory broadcast block|Waiting for|Still waiting")
+_PHASE_STARTS = (
+    ("weights", re.compile(r"Starting to load model|Loading model from scratch")),
+    ("compile", re.compile(r"Model loading took|Loading weights took")),
+    ("server", re.compile(r"init engine .* took")),
+)
+_MEASUREMENTS = (
+    ("weights_gib", re.compile(r"Model loading took ([\d.]+) GiB")),
+    ("kv_gib", re.compile(r"(?:Available KV cache memory: |(?:Explicitly|Auto) set \()(-?\d+\.?\d*)")),
+)
+
+
+class Output:
+    def __init__(self, first_phase: str) -> None:
+        self.tail: deque[str] = deque(maxlen=300)
+        self.measured: dict[str, float] = {}
+        self.phase = first_phase
+        self.phase_s: dict[str, float] = {}
+        self.progress = 0
+        self._phase_began = time.monotonic()
+
+    def enter(self, phase: str) -> None:
+        if phase != self.phase and phase not in self.phase_s:
+            now = time.monotonic()
+            self.phase_s[self.phase] = now - self._phase_began
+            self.phase, self._phase_began = phase, now
+            self.progress += 1
+
+    def add(self, line: str) -> None:
+        if _DROPPED.search(line):
+            return
+        line = redact(line)
+        sys.stderr.write(line + "\n")
+        self.tail.append(line[:4000])
+        if self.phase != "ready":
+            self.progress += not _NO_PROGRESS.search(line)
+            self.measured |= {key: float(found[1]) for key, pattern in _MEASUREMENTS if (found := pattern.search(line))}
+            for phase, pattern in _PHASE_STARTS:
+                if pattern.search(line):
+                    self.enter(phase)

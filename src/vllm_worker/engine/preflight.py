@@ -1,0 +1,102 @@
+"""All that comes before the engine: settings, model, fit, and only then the download."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_worker.config.deployment import Deployment, read_deployment
+from vllm_worker.config.flags import Options
+from vllm_worker.config.schema import Schema
+from vllm_worker.fit import report
+from vllm_worker.fit.advice import advised_plan
+from vllm_worker.fit.case import Case
+from vllm_worker.fit.plan import Plan
+from vllm_worker.fit.probe import probe
+from vllm_worker.logs import log
+from vllm_worker.model import cache, prefetch
+from vllm_worker.model.download import Downloader
+from vllm_worker.model.locate import Located
+from vllm_worker.model.parts import Parts, find_parts
+from vllm_worker.model.source import Folder
+from vllm_worker.units import MIB
+
+# The worker fetches media itself (jobs/media.py). A domain that cannot exist keeps vLLM from fetching any.
+_NO_MEDIA_HOSTS = ["none.invalid"]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    deployment: Deployment
+    case: Case
+    plan: Plan
+    options: Options  # the plan's, with the paths of what is now on disk
+    phases: str
+
+
+def prepare(environ: Mapping[str, str], schema: Schema) -> Prepared:
+    """Blocks. Raises Failure."""
+    began = time.monotonic()
+    deployment = read_deployment(environ, schema)
+    for note in deployment.notes:
+        log.warning("%s", note)
+    hardware = probe(schema, environ)
+    parts = find_parts(deployment)
+    case = Case.of(deployment, parts.metadata, hardware, schema)
+    plan = _accepted_plan(case, deployment)
+    if not parts.metadata.has_chat_template and "chat_template" not in plan.options:
+        log.info("The model has no chat template, so chat requests will fail. CUSTOM_CHAT_TEMPLATE can supply one.")
+    downloader = Downloader(
+        cache.download_roots(deployment.settings, deployment.env), deployment.settings.vllm_startup_timeout
+    )
+    downloader.check_space(parts.all)
+    checked = time.monotonic()
+    _warm_page_cache(parts.model, hardware.host_ram_bytes or 0)
+    options = plan.options | _paths(deployment, parts, downloader)
+    options = {"disable_uvicorn_access_log": True} | options | {"allowed_media_domains": _NO_MEDIA_HOSTS}
+    download_s = time.monotonic() - checked
+    speed = f" at {downloader.fetched_bytes / MIB / download_s:.0f} MiB/s" if downloader.fetched_bytes else " (on disk)"
+    log.info("Weights are in %s.", options["model"])
+    phases = f"checks {checked - began:.1f} s, download {download_s:.1f} s{speed}"
+    return Prepared(deployment, case, plan, options, phases)
+
+
+def _accepted_plan(case: Case, deployment: Deployment) -> Plan:
+    plan = advised_plan(case)
+    log.info("%s", "\n  ".join([report.headline(case, plan), *report.table(plan)]))
+    for note in plan.notes:
+        log.warning("%s", note)
+    if plan.failure and deployment.settings.fit_check == "enforce":
+        raise plan.failure
+    if plan.failure:
+        log.warning("Starting despite this, as FIT_CHECK=warn: %s", plan.failure)
+    return plan
+
+
+def _warm_page_cache(model: Located, ram_bytes: int) -> None:
+    if isinstance(model.source, Folder):
+        files = [model.source.path / name for name in model.weight_files]
+        if prefetch.worth_prefetching(files, ram_bytes):
+            prefetch.prefetch(files)
+
+
+def _paths(deployment: Deployment, parts: Parts, downloader: Downloader) -> Options:
+    """vLLM gets local paths only, so it never asks the Hub and cannot serve other weights than the pinned ones."""
+    model: Path = downloader.folder_of(parts.model)
+    if gguf := next((name for name in parts.model.weight_files if name.endswith(".gguf")), None):
+        model /= gguf
+    paths: Options = {"model": str(model), "served_model_name": deployment.served_names}
+    if parts.tokenizer:
+        paths["tokenizer"] = str(downloader.folder_of(parts.tokenizer))
+    if parts.draft:
+        speculative = {
+            key: value for key, value in deployment.options["speculative_config"].items() if key != "revision"
+        }
+        paths["speculative_config"] = speculative | {"model": str(downloader.folder_of(parts.draft))}
+    if parts.adapters:
+        paths["lora_modules"] = [
+            json.dumps(adapter.extra | {"name": adapter.name, "path": str(downloader.folder_of(part))})
+            for adapter, part in zip(deployment.adapters, parts.adapters, strict=True)
+        ]
+    return paths

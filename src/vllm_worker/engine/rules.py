@@ -1,0 +1,361 @@
+"""The one table from vLLM's, torch's and the Hub's words to failure codes.
+
+The first row that matches wins, so causes stand above the errors that they lead to. A pattern begins where the
+exception's message begins. Named groups become details, and can be used in the message and the fix.
+"""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rule:
+    code: str
+    pattern: re.Pattern[str]
+    message: str
+    fix: str
+
+
+def _rule(code: str, patterns: list[str], message: str, fix: str) -> Rule:
+    return Rule(code, re.compile("|".join(f"(?:{pattern})" for pattern in patterns), re.IGNORECASE), message, fix)
+
+
+_SMALLER = "set QUANTIZATION=fp8, use a 4-bit checkpoint, or choose a larger GPU (vllm-worker fit names one)."
+_LESS_RAM = (
+    "Set MAX_NUM_SEQS={fewer_seqs} and MM_PROCESSOR_CACHE_GB=0, lower CPU_OFFLOAD_GB, or choose a worker with more RAM."
+)
+
+GPU_OOM = _rule(
+    "gpu_out_of_memory",
+    [
+        r"(CUDA|HIP|GPU) out of memory",
+        r"CUDA (runtime |driver )?error:? (\d+ )?\(?'?out of memory",
+        r"(Triton Error \[CUDA\]:|Cuda failure( \d+)?|CUDA Error:) '?out of memory",
+        r"(CUDA error: )?(CUBLAS_STATUS_ALLOC_FAILED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY)",
+        r"(torch\.(cuda\.)?)OutOfMemoryError",
+        r"Failed to load model - not enough GPU memory",
+    ],
+    "The engine ran out of GPU memory{figures}.",
+    "Retry. To prevent it, set GPU_MEMORY_UTILIZATION={lower_share} or use a larger GPU.",
+)
+WEIGHTS_OOM = _rule(
+    "gpu_out_of_memory",
+    [],
+    "The GPU ran out of memory while the weights loaded{figures}.",
+    f"To shrink them, {_SMALLER}",
+)
+HOST_OOM = _rule(
+    "host_out_of_memory",
+    [
+        r"(Task was killed due to the node running low on memory|\d+ Workers? \(tasks / actors\) killed due to memory)",
+        r"(\[enforce fail at alloc_cpu.{0,60})?DefaultCPUAllocator: (can't allocate|not enough) memory",
+        r"(\[Errno 12\] |unable to mmap .{0,300})?Cannot allocate memory",
+        r"std::bad_alloc|\bMemoryError\b|Unable to allocate [\d.]+ \w+ for an array",
+        r"OOMKilled|oom[-_]kill|Out of memory: Killed process",
+    ],
+    "The engine ran out of the container's RAM.",
+    _LESS_RAM,
+)
+HUNG = _rule(
+    "engine_hung",
+    [
+        r"RPC call to \w+ timed out",
+        r"Engine iteration timed out",
+        r"No heartbeat received from MQLLMEngine",
+        r"Watchdog caught collective operation timeout",
+        r"RayChannelTimeoutError",
+    ],
+    "The engine stopped making progress.",
+    "Retry. If it recurs, set ENFORCE_EAGER=true; on several GPUs, NCCL_P2P_DISABLE=1.",
+)
+DEAD = _rule(
+    "engine_dead",
+    [
+        r"died unexpectedly|Engine ?(core|process) (initialization failed|failed to start)",
+        r"Engine ?DeadError|Executor failed|Background loop has errored|Engine loop (has died|is not running)",
+        r"EngineCore encountered|WorkerProc (initialization )?failed|Worker .{0,40}died",
+        r"Segmentation fault|Segfault encountered|core dumped|Fatal Python error",
+    ],
+    "The engine died{how}.",
+    "Retry. If it recurs, set ENFORCE_EAGER=true and look in the worker's log for the first error.",
+)
+
+RULES = (
+    # A full /dev/shm reads like a full disk, and NCCL reports it as a fault of its own.
+    _rule(
+        "host_out_of_memory",
+        [
+            r"Error while (creating|attaching to) shared memory segment|failed to extend /dev/shm"
+            r"|insufficient shared memory",
+            r"unable to (write to file|allocate shared memory).{0,20}</torch_|No space left on device.{0,20}/dev/shm",
+            r"Insufficient space in /dev/shm|Bus error",
+        ],
+        "Shared memory (/dev/shm) is too small.",
+        "Set NCCL_SHM_DISABLE=1, or with Docker pass --shm-size=8g.",
+    ),
+    _rule(
+        "disk_full",
+        [r"(\[Errno (28|122)\] )?(No space left on device|Disk quota exceeded)"],
+        "The disk is full.",
+        "Enlarge the container disk, or attach a network volume and set BASE_PATH=/runpod-volume.",
+    ),
+    _rule(
+        "gpu_unavailable",
+        [r"Free memory on device \S* ?\((?P<free_gib>[\d.]+)/(?P<total_gib>[\d.]+) GiB\) on startup is less"],
+        "Only {free_gib} of the GPU's {total_gib} GiB were free at start.",
+        "Retry on another worker, or set GPU_MEMORY_UTILIZATION={free_share}.",
+    ),
+    _rule(
+        "gpu_unavailable",
+        [
+            r"Error in memory profiling",
+            r"(CUDA error: )?(all )?CUDA-capable devices?(\(s\))? (is/are|are|is) busy or unavailable",
+        ],
+        "Another process is using the GPU.",
+        "Retry on another worker.",
+    ),
+    _rule(
+        "context_does_not_fit",
+        [
+            r"max seq len \((?P<max_model_len>\d+)\).{0,250}?"
+            r"(estimated maximum model length is |stored in KV cache \()(?P<longest>\d+)",
+        ],
+        "The KV cache holds {longest} tokens, less than the context of {max_model_len}.",
+        "Set MAX_MODEL_LEN={longest} or auto, or set KV_CACHE_DTYPE=fp8 to double the cache.",
+    ),
+    _rule(
+        "context_does_not_fit",
+        [
+            r"User-specified max_model_len \((?P<max_model_len>\d+)\) is greater than the derived max_model_len "
+            r"\(\w+=(?P<longest>\d+)",
+        ],
+        "MAX_MODEL_LEN is {max_model_len}, but the model's own limit is {longest} tokens.",
+        "Set MAX_MODEL_LEN={longest} or auto.",
+    ),
+    _rule(
+        "context_does_not_fit",
+        [
+            r"To serve at least one request with",
+            r"KV cache is needed, which is larger",
+            r"max seq len \(\d+\) is larger",
+        ],
+        "The KV cache cannot hold one request of the full context.",
+        "Set MAX_MODEL_LEN=auto, or set KV_CACHE_DTYPE=fp8 to double the cache.",
+    ),
+    _rule(
+        "model_does_not_fit",
+        [r"No available memory for the cache blocks", r"Cannot auto-fit max_model_len"],
+        "The weights leave no memory for the KV cache.",
+        f"Set GPU_MEMORY_UTILIZATION=0.95, {_SMALLER}",
+    ),
+    _rule(
+        "model_does_not_fit",
+        [r"Available memory on node .{0,80} is less than"],
+        "The machine has less free RAM than vLLM was told to use.",
+        "Set VLLM_CPU_KVCACHE_SPACE=1, and unset GPU_MEMORY_UTILIZATION.",
+    ),
+    _rule(
+        "invalid_config",
+        [r"max_num_seqs \(\d+\) exceeds available Mamba cache blocks \((?P<blocks>\d+)\)"],
+        "The cache has state for only {blocks} sequences of this hybrid model.",
+        "Set MAX_NUM_SEQS={blocks}.",
+    ),
+    GPU_OOM,
+    HOST_OOM,
+    _rule(
+        "model_gated",
+        [
+            r"GatedRepoError|(Cannot access|You are trying to access a) gated repo|enable access to public gated",
+            r"Access to model \S+ is restricted|Your request to access model|403 Client Error.{0,200}/resolve/",
+        ],
+        "The model is gated, and HF_TOKEN gives no access to it.",
+        "Accept its terms on the Hub, and set HF_TOKEN to a token of that account that can read gated repos.",
+    ),
+    _rule(
+        "revision_not_found",
+        [r"Revision ?Not ?Found", r"is not a valid git identifier", r"Invalid rev id"],
+        "The repo has no such revision.",
+        "Set MODEL_REVISION to one of its branches, tags or commits.",
+    ),
+    _rule(
+        "model_not_found",
+        [
+            r"Invalid repository ID or local directory|Repository ?Not ?Found|HFValidationError|Repo id must",
+            r"is not a local folder and is not a valid model identifier|Incorrect path_or_model_id",
+        ],
+        "The model was not found.",
+        "Check the spelling of MODEL_NAME. For a private repo, set HF_TOKEN.",
+    ),
+    _rule(
+        "quantization_mismatch",
+        [
+            r"Quantization method specified in the model config \((?P<checkpoint>[\w-]*)\) does not match"
+            r".{0,100}?\((?P<requested>[\w-]*)\)"
+        ],
+        "QUANTIZATION is {requested}, but the checkpoint is quantized with {checkpoint}.",
+        "Unset QUANTIZATION: the method is read from the checkpoint.",
+    ),
+    _rule(
+        "quantization_mismatch",
+        [
+            r"quantization.{0,80}not supported for.{0,8}the current GPU",
+            r"type fp8e4nv not supported in this architecture",
+        ],
+        "This GPU is too old for the quantization method.",
+        "Choose a newer GPU, or set MODEL_NAME to an AWQ or GPTQ checkpoint.",
+    ),
+    _rule(
+        "quantization_mismatch",
+        [
+            r"Cannot find the config file for|Unknown quantization method|quantization is currently not supported in",
+            r"is not supported for quantization method|Quantization method specified in the model config",
+            r"The quantization method .{0,40}is deprecated",
+        ],
+        "vLLM cannot use this quantization method with this checkpoint.",
+        "Unset QUANTIZATION and set DTYPE=auto, or set MODEL_NAME to an AWQ, GPTQ or FP8 checkpoint.",
+    ),
+    _rule(
+        "invalid_config",
+        [
+            r"contains custom code which must be executed",
+            r"requires you to execute the \w+ file",
+            r"trust_remote_code=True`? (in|to|if)",
+        ],
+        "The model loads only with the Python code in its repo.",
+        "If you trust that code, set TRUST_REMOTE_CODE=true.",
+    ),
+    _rule(
+        "unsupported_model",
+        [
+            r"Transformers does not recognize this architecture|No model architectures are specified",
+            r"Model architectures? .{0,200}?(are not supported|failed to be inspected"
+            r"|was supported in vLLM until|is not supported)",
+            r"has no vLLM implementation|implementation of \S+ is not compatible with vLLM",
+            r"Unrecognized (model in|configuration class)|does not appear to have a file named config\.json",
+            r"There is no module or parameter named|Following weights were not initialized"
+            r"|Cannot find any model weights",
+        ],
+        "This vLLM cannot load the model's architecture.",
+        "Use an image with a newer vLLM (the build argument VLLM_VERSION), or set MODEL_NAME to another model.",
+    ),
+    _rule(
+        "unsupported_model",
+        [r"SafetensorError|Error while deserializing header"],
+        "A weight file is damaged.",
+        "Delete the copy of MODEL_NAME from the volume, so that it is downloaded again.",
+    ),
+    _rule(
+        "invalid_config",
+        [r"Bfloat16 is only supported on GPUs with compute capability"],
+        "This GPU has no bfloat16.",
+        "Set DTYPE=float16.",
+    ),
+    _rule(
+        "invalid_config",
+        [r"The model type \S+ does not support float16"],
+        "This model does not run in float16.",
+        "Set DTYPE=auto.",
+    ),
+    _rule(
+        "invalid_config",
+        [
+            r"must be divisible by tensor parallel size|is not divisible by (\d|weight quantization block|min_thread)",
+            r"input size is not aligned with the quantized weight shape",
+        ],
+        "The model does not divide over this number of GPUs.",
+        "Set TENSOR_PARALLEL_SIZE=2 or another smaller power of two, or USE_ALL_GPUS=false.",
+    ),
+    _rule(
+        "invalid_config",
+        [
+            r"Cannot provide a placement group|number of required \w+ exceeds the total number of available",
+            r"World size \(\d+\) is larger than the number of available GPUs|invalid device ordinal",
+            r"local rank \d+ is out of bounds|is (greater|larger) than the number of available GPUs",
+        ],
+        "The parallel sizes ask for more GPUs than the worker has.",
+        "Unset TENSOR_PARALLEL_SIZE and PIPELINE_PARALLEL_SIZE, or give the worker more GPUs.",
+    ),
+    _rule(
+        "gpu_unavailable",
+        [
+            r"forward compatibility was attempted|CUDA driver version is insufficient"
+            r"|NVIDIA driver on your system is too old",
+            r"(CUDA error: )?(no kernel image is available|the provided PTX was compiled with an unsupported)",
+            r"system has unsupported display driver|unsatisfied condition: cuda|Driver/library version mismatch",
+            r"is not compatible with the current PyTorch installation",
+        ],
+        "The host's driver or GPU does not match this image's CUDA.",
+        "Allow only the image's CUDA version and later on the endpoint, or use the image tagged -cu129.",
+    ),
+    _rule(
+        "gpu_unavailable",
+        [
+            r"Failed to infer device type|No CUDA GPUs are available|Found no NVIDIA driver|no CUDA-capable device",
+            r"libcuda\.so\S* cannot open|Unexpected error from cudaGetDeviceCount|CUDA (unknown error"
+            r"|driver initialization failed)",
+            r"Cannot re-initialize CUDA in forked subprocess|NVMLError_\w+|Device string must not be empty",
+        ],
+        "vLLM found no usable GPU.",
+        "Retry on another worker. With Docker, pass --gpus all, and check CUDA_VISIBLE_DEVICES.",
+    ),
+    HUNG,
+    _rule(
+        "gpu_fault",
+        [
+            r"NCCL (error|communicator was aborted)|nccl(UnhandledCuda|System|Internal|Remote)Error|DistBackendError",
+            r"NCCL WARN Cuda failure",
+        ],
+        "The GPUs lost contact with each other (NCCL).",
+        "Retry. If it recurs, set NCCL_P2P_DISABLE=1.",
+    ),
+    _rule(
+        "gpu_fault",
+        [
+            r"CUDA (driver |runtime )?error|Triton Error \[CUDA\]|CU(BLAS|DNN|SOLVER)_STATUS_\w+|cuDNN error"
+            r"|Failed: Cuda error",
+            r"(an )?illegal memory access|device-side assert|uncorrectable (ECC|NVLink) error"
+            r"|GPU has fallen off the bus",
+        ],
+        "The GPU reported a CUDA fault.",
+        "Retry. If it recurs, set ENFORCE_EAGER=true or choose another GPU type.",
+    ),
+    _rule(
+        "download_failed",
+        [
+            r"Max retries exceeded with url|HTTPSConnectionPool\(|We couldn't connect to|LocalEntryNotFoundError",
+            r"(429|5\d\d) (Client|Server) Error|429 Too Many Requests|(Client|Server) error '(429|5\d\d)",
+            r"ChunkedEncodingError|IncompleteRead|Temporary failure in name resolution|CAS service error",
+            r"http(x|core)2?\.(Connect|Read|RemoteProtocol)(Error|Timeout)|Consistency check failed"
+            r"|Error while downloading",
+        ],
+        "A download from the Hub failed.",
+        "Retry later. A network volume or a baked image lets workers start without the Hub.",
+    ),
+    _rule(
+        "startup_timeout",
+        [
+            r"Timed out waiting for engines? ",
+            r"vLLM did not become healthy within",
+            r"Did not receive response from front-end",
+        ],
+        "The engine did not start in time.",
+        "Retry, or set VLLM_STARTUP_TIMEOUT=1800 and VLLM_ENGINE_READY_TIMEOUT_S=1800.",
+    ),
+    _rule(
+        "invalid_config",
+        [r"error: argument --(?P<flag>[\w-]+)\S*: (?P<reason>.{1,200})"],
+        "vLLM refused {variable}: {reason}.",
+        "Correct {variable}, or unset it.",
+    ),
+    _rule(
+        "invalid_config",
+        [
+            r"(?P<reason>(\d+ validation errors? for \w+(Config|Args)|error: (unrecognized arguments|ambiguous option)"
+            r"|invalid (tool call|reasoning) parser|Error: --[\w-]+ (requires|must)|Selected backend \S+ is not valid"
+            r"|No valid attention backend found|LoRA rank \d+ is greater)((?! \[type=| Traceback).){0,300})"
+        ],
+        "vLLM refused the settings: {reason}",
+        "Correct the variable that the message names, or unset it.",
+    ),
+    DEAD,
+)
