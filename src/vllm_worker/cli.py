@@ -1,0 +1,95 @@
+"""The `vllm-worker` command. It imports only what the chosen command needs."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from vllm_worker import __version__
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vllm-worker",
+        description="Serve language models with vLLM on RunPod. Settings are environment variables: docs/settings.md.",
+    )
+    parser.add_argument("--version", action="version", version=f"vllm-worker {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    fit = add("fit", "Plan a model's memory on a GPU, or on all of RunPod's pools. Needs no GPU and no vLLM.")
+    fit.add_argument("model", nargs="?", metavar="MODEL", help="repo id, URL or folder (default: MODEL_NAME)")
+    card = fit.add_mutually_exclusive_group()
+    card.add_argument("--gpu", metavar="NAME_OR_POOL", help="such as 4090, H100 or AMPERE_48")
+    card.add_argument("--gpu-memory-gib", type=_positive, metavar="GIB", help="the memory that CUDA reports")
+    fit.add_argument("--compute-capability", type=_positive, metavar="X.Y", help="with --gpu-memory-gib (default: 8.0)")
+    fit.add_argument("--gpus", type=int, choices=range(1, 65), metavar="N", help="GPUs per worker")
+    fit.add_argument("--checkpoint-gib", type=_positive, metavar="GIB", help="the weights' size, if they are not there")
+    fit.add_argument("--json", action="store_true", help="print one JSON object")
+
+    local = add("local", "Serve RunPod's client API and /openai/v1 on loopback, with the real worker behind it.")
+    local.add_argument("--port", type=_port, default=8000, help="default: 8000; 0 picks a free one")
+    local.add_argument("--demo", action="store_true", help="stream one answer once the worker is ready")
+
+    http = add("http", "Serve plain HTTP, for load-balancing endpoints and Pods.")
+    http.add_argument("--host", help="default: HTTP_HOST, else 127.0.0.1")
+    http.add_argument("--port", type=_port, help="default: PORT, else 8000")
+
+    serve = add("serve", "Run the worker as the image does; handler.py is this command.")
+    serve.add_argument("--test_input", "--test-input", metavar="JSON", help="run one job, print its result and exit")
+
+    install = add("install-engine", "Make the environment that holds vLLM.")
+    install.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+    install.add_argument("--wheel", help="a requirement, path or URL to install in place of the pinned vLLM")
+    install.add_argument("--existing", action="store_true", help="install nothing; prepare the vLLM at ENGINE_PYTHON")
+
+    diagnose = add("diagnose", "Name the cause and the fix from a vLLM log.")
+    diagnose.add_argument("file", metavar="FILE", help="- is standard input")
+    diagnose.add_argument("--json", action="store_true", help="print the failure as JSON")
+
+    add("bake", "Download MODEL_NAME into BAKED_MODEL_DIR, for an image that needs no network.")
+
+    smoke = add("smoke", "Check a deployed endpoint: a job, a stream, the OpenAI routes and a failure.")
+    smoke.add_argument("url", metavar="URL", help="such as https://api.runpod.ai/v2/ENDPOINT_ID")
+    smoke.add_argument("--key", help="default: RUNPOD_API_KEY")
+    smoke.add_argument(
+        "--timeout", type=_positive, default=900, metavar="SECONDS", help="for each check (default: 900)"
+    )
+
+    check = add("check-vllm", "Check another vLLM release against what the worker uses of it.")
+    check.add_argument("release", metavar="VERSION_OR_WHEEL")
+    return parser
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < (number := float(text)) < 1e9:
+            return number
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def _port(text: str) -> int:
+    if text.isdecimal() and int(text) < 2**16:
+        return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a port")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+
+    from vllm_worker import logs
+    from vllm_worker.failures import Failure
+
+    logs.configure()
+    try:
+        exit_code: int = importlib.import_module(f"vllm_worker.commands.{args.command.replace('-', '_')}").run(args)
+    except Failure as failure:
+        print(logs.redact(failure.to_text()), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return exit_code

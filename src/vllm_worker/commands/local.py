@@ -1,0 +1,92 @@
+"""`vllm-worker local`."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+from argparse import Namespace
+
+import aiohttp
+
+from vllm_worker import lifetime
+from vllm_worker.failures import Failure
+from vllm_worker.jobs import sse
+from vllm_worker.serving.local.endpoint import local_endpoint
+from vllm_worker.serving.local.worker_api import worker_environment
+
+_QUESTION = "In one sentence, what is a serverless GPU?"
+_HOW_TO_CALL = """
+Serving {model} at {url} until Ctrl-C. Try:
+
+curl -s {url}/runsync -d '{{"input": {{"prompt": "The capital of France is", "max_tokens": 16}}}}'
+
+from openai import OpenAI
+client = OpenAI(base_url="{url}/openai/v1", api_key="unused")
+reply = client.chat.completions.create(model={model_literal}, messages=[{{"role": "user", "content": "Hello!"}}])
+print(reply.choices[0].message.content)
+"""
+
+
+def run(args: Namespace) -> int:
+    try:
+        return asyncio.run(_serve(args.port, demo=args.demo))
+    except OSError as error:
+        message = f"Cannot listen on port {args.port}: {os.strerror(error.errno or 0)}."
+        raise Failure("invalid_config", message, "Pass another --port (with make: make run PORT=8001).") from None
+
+
+async def _serve(port: int, *, demo: bool) -> int:
+    async with local_endpoint(port) as endpoint:
+        print(f"Local endpoint at {endpoint.url}; starting the worker.", flush=True)
+        worker = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "vllm_worker", "serve"),
+            env=os.environ | worker_environment(endpoint.url) | {"WORKER_MODE": "queue"},
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            start_new_session=True,
+            preexec_fn=lifetime.die_with_parent,
+        )
+        signals = iter([signal.SIGTERM])  # a second Ctrl-C does not wait for the jobs in hand
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(
+                number, lambda: worker.send_signal(next(signals, signal.SIGKILL))
+            )
+        terminal = asyncio.Lock()  # so that no log line lands in the middle of the answer
+        greeting = asyncio.create_task(_greet(endpoint.url, terminal, demo=demo))
+        while worker.stdout and (output := await worker.stdout.read(2**16)):
+            async with terminal:
+                sys.stderr.buffer.write(output)
+                sys.stderr.flush()
+        exit_code = await worker.wait()
+        greeting.cancel()
+        return max(0, exit_code) if next(signals, None) is None else abs(exit_code)
+
+
+async def _greet(url: str, terminal: asyncio.Lock, *, demo: bool) -> None:
+    async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(total=None)) as session:
+        async with session.get("/openai/v1/models") as response:
+            reply = await response.json()
+        if error := reply.get("error"):
+            print(f"\nEvery job will fail with {error['code']}: {error['message']}\nFix: {error['fix']}", flush=True)
+            return
+        if demo:
+            async with terminal:
+                with contextlib.suppress(TimeoutError):  # the worker may have died, and its log says why
+                    await asyncio.wait_for(_stream_one_answer(session), 120)
+    model = reply["data"][0]["id"]
+    print(_HOW_TO_CALL.format(url=url, model=model, model_literal=json.dumps(model)), flush=True)
+
+
+async def _stream_one_answer(session: aiohttp.ClientSession) -> None:
+    body = {"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 80, "temperature": 0, "stream": True}
+    print(f"\n> {_QUESTION}", flush=True)
+    async with session.post("/openai/v1/chat/completions", json=body) as response:
+        if not response.ok:
+            print((await response.json())["error"]["message"])
+        parser = sse.Parser()
+        async for chunk in response.content.iter_any():
+            pieces = (choice["delta"].get("content") or "" for event in parser.feed(chunk) for choice in event.choices)
+            print(*pieces, sep="", end="", flush=True)
+    print()

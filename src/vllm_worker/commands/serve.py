@@ -1,0 +1,47 @@
+"""`vllm-worker serve`, which is also handler.py. Imports wait until vLLM's have been started."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import NoReturn
+
+from vllm_worker.config.values import tidy
+from vllm_worker.engine.head_start import HeadStart
+from vllm_worker.failures import Failure
+
+_TEST_INPUT_FILE = Path("test_input.json")  # the SDK's convention
+
+
+def run(args: Namespace) -> int:
+    on_queue = "RUNPOD_WEBHOOK_GET_JOB" in os.environ
+    if args.test_input is None and tidy(os.environ).get("WORKER_MODE", "").lower() == "http":
+        from vllm_worker.commands import http
+
+        return http.run(Namespace(host=None, port=None))
+    if args.test_input is None and on_queue:
+        return _serve_queue(HeadStart(os.environ))
+    if args.test_input is None and not _TEST_INPUT_FILE.exists():
+        raise Failure(
+            "invalid_config",
+            "This is not a RunPod queue worker: RUNPOD_WEBHOOK_GET_JOB is not set.",
+            "Set WORKER_MODE=http on a Pod or a load-balancing endpoint. "
+            "On your own machine, run vllm-worker local, or pass --test_input JSON.",
+        )
+
+    from vllm_worker.serving.one_job import read_test_input, run_one_job
+    from vllm_worker.serving.worker import run_worker
+
+    job_input = read_test_input(_TEST_INPUT_FILE.read_bytes() if args.test_input is None else args.test_input)
+    run_worker(HeadStart(os.environ), lambda worker: run_one_job(job_input, worker))
+
+
+def _serve_queue(head_start: HeadStart) -> int:
+    from vllm_worker.serving import sdk
+    from vllm_worker.serving.queue import Dispatcher
+    from vllm_worker.serving.worker import run_worker
+
+    def dispatch() -> NoReturn:
+        run_worker(head_start, lambda worker: Dispatcher(worker, sdk.JobApi()).run())
+
+    sdk.start(dispatch)
+    return 0

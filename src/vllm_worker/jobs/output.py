@@ -1,0 +1,102 @@
+"""What a queued job uploads: chunks for /stream, and the result for /status."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from vllm_worker.config.settings import Settings
+from vllm_worker.failures import Failure
+from vllm_worker.jobs import routes
+from vllm_worker.jobs.limits import batch_length, choice_count
+from vllm_worker.jobs.merge import Merger
+from vllm_worker.jobs.plain import PlainStream, with_old_keys
+from vllm_worker.jobs.shapes import Call
+from vllm_worker.jobs.sse import Event
+
+MAX_CHUNK_BYTES = 1_000_000  # RunPod's limit
+
+
+def error_event(route: str, failure: Failure) -> Event:
+    """Under "error", where OpenAI's and Anthropic's clients look."""
+    if route in (routes.MESSAGES, routes.RESPONSES):
+        return Event({"type": "error", "error": failure.to_dict()}, "error")
+    return Event({"error": failure.to_dict()})
+
+
+def result_too_large(what: str, fix: str = "Ask for less: fewer tokens, choices, logprobs or inputs.") -> Failure:
+    return Failure("result_too_large", what, fix)
+
+
+class JobOutput:
+    """Gives the JSON bodies to upload. The result repeats a stream with all of its text joined, so it is small."""
+
+    def __init__(self, call: Call, settings: Settings) -> None:
+        self._call, self._max_result_bytes = call, settings.max_result_bytes
+        self._as_objects = call.plain and settings.plain_stream_format == "objects"
+        self._as_chunks = not (call.plain or settings.raw_openai_output) and call.route in routes.STREAMING[:2]
+        self._whole, self._whole_bytes = Merger(), 0
+        self._plain: PlainStream | None = None
+
+    def chunks(self, events: list[Event]) -> list[bytes]:
+        if self._as_objects:
+            self._plain = self._plain or self._new_plain_stream()
+        bodies = list(self._bodies(events))
+        for event in events:  # only now, as merging changes them
+            joined_chars = self._whole.add(event)
+            self._whole_bytes += len(event.encode()) if joined_chars is None else joined_chars
+        self._check_size(self._whole_bytes)
+        return bodies
+
+    def error_chunk(self, failure: Failure) -> bytes:
+        event = error_event(self._call.route, failure)
+        return _body(event.data if self._as_objects else self._item([event], None))
+
+    def reply_chunk(self, reply: Any) -> bytes | None:
+        """An unstreamed reply is on /stream too, if it fits. One JSON value cannot be split."""
+        body = _body(self._reply_item(reply))
+        return body if len(body) <= MAX_CHUNK_BYTES else None
+
+    def result(self, reply: Any) -> bytes:
+        if self._call.stream:
+            item = self._item(self._whole.events, self._new_plain_stream() if self._as_objects else None)
+        else:
+            item = self._reply_item(reply)
+        body = _body([item])
+        self._check_size(len(body))
+        return body
+
+    def _reply_item(self, reply: Any) -> Any:
+        return with_old_keys(reply, self._call.warnings) if self._call.plain else reply
+
+    def _item(self, events: list[Event], plain: PlainStream | None) -> Any:
+        if plain:
+            return plain.fold(events)
+        if self._as_chunks:
+            return [event.data for event in events if event.data is not None]
+        return b"".join(event.encode() for event in events).decode()
+
+    def _bodies(self, events: list[Event]) -> Iterator[bytes]:
+        # Halved by the size of the SSE text, which escaping can at most double. Folding cannot be undone afterwards.
+        if len(events) > 1 and sum(len(event.encode()) for event in events) > MAX_CHUNK_BYTES // 3:
+            middle = len(events) // 2
+            yield from self._bodies(events[:middle])
+            yield from self._bodies(events[middle:])
+        elif any(event.data for event in events) or not (self._as_objects or self._as_chunks):
+            body = _body(self._item(events, self._plain))
+            if len(body) > MAX_CHUNK_BYTES:
+                raise result_too_large("One event of the stream is larger than RunPod's 1 MB.", "Send it unstreamed.")
+            yield body
+
+    def _new_plain_stream(self) -> PlainStream:
+        body = self._call.body or {}
+        count = choice_count({"n": body.get("n", body.get("num_return_sequences"))}) * batch_length(body.get("prompt"))
+        return PlainStream(count, is_chat=self._call.route == routes.CHAT, warnings=self._call.warnings)
+
+    def _check_size(self, size_bytes: int) -> None:
+        if size_bytes > self._max_result_bytes:
+            raise result_too_large(f"The result is larger than {self._max_result_bytes:,} bytes (MAX_RESULT_BYTES).")
+
+
+def _body(output: Any) -> bytes:
+    return orjson.dumps({"output": output})

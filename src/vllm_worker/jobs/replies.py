@@ -1,0 +1,90 @@
+"""What the engine's errors mean."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from vllm_worker.failures import Failure
+from vllm_worker.jobs.sse import Event
+
+# vLLM prints pydantic's errors as Python dicts, with the caller's input in them.
+_VALIDATION_ERROR = re.compile(
+    r"""^ +\{'type': '\w+', 'loc': '(.*?)', 'msg': (['"])(.*?)\2(?:, 'input'|\})""", re.MULTILINE
+)
+_FIXES = (
+    (
+        "chat template is no longer allowed",
+        "The model has no chat template. Set CUSTOM_CHAT_TEMPLATE, or send a prompt.",
+    ),
+    ("--enable-auto-tool-choice", "Set ENABLE_AUTO_TOOL_CHOICE=true and TOOL_CALL_PARSER on the endpoint."),
+    ("--tool-call-parser", "Set TOOL_CALL_PARSER on the endpoint."),
+    ("does not exist", "Leave out model, or use a name that /v1/models lists."),
+    ("context length", "Shorten the prompt or lower max_tokens, or raise MAX_MODEL_LEN on the endpoint."),
+    ("max_model_len", "Shorten the prompt or lower max_tokens, or raise MAX_MODEL_LEN on the endpoint."),
+)
+
+
+@dataclass(eq=False)
+class NoAnswerError(Exception):
+    """The engine gave no usable answer. `failure` stands unless the engine turns out to be down."""
+
+    failure: Failure
+
+
+def no_answer(what: str) -> NoAnswerError:
+    fix = "Retry. If it happens again, look in the worker's log for vLLM's error."
+    return NoAnswerError(Failure("internal_error", f"The engine {what}.", fix))
+
+
+def error_of_response(route: str, status: int, content: bytes) -> Exception:
+    try:
+        body = orjson.loads(content)
+    except ValueError:
+        body = {}
+    error = body.get("error", body) if isinstance(body, dict) else {}
+    if status in (404, 405) and "Not Found" in (error.get("detail"), error.get("message")):
+        fix = "Use a route that fits the model: chat for a language model, embeddings or rerank for the others."
+        return Failure("invalid_request", f"This model does not serve {route}.", fix, http_status=404)
+    return _error(status, error)
+
+
+def error_of_event(event: Event) -> Exception | None:
+    data = event.data or {}
+    if "error" in data or event.name == "error" or data.get("type") == "response.failed":
+        error = data.get("error") or data.get("response", {}).get("error") or data
+        code = error.get("code") if isinstance(error, dict) else None
+        return _error(code if isinstance(code, int) else 500, error)
+    return error_of_result(data)
+
+
+def error_of_result(result: Any) -> Exception | None:
+    """An engine that shuts down ends its requests early, and reports that as success."""
+    choices = result.get("choices") or () if isinstance(result, dict) else ()
+    if any(choice.get("finish_reason") in ("abort", "error") for choice in choices):
+        return no_answer("aborted the request")
+    return None
+
+
+def _error(status: int, error: Any) -> Exception:
+    fields = error if isinstance(error, dict) else {"message": error}
+    if status == 429 or (status >= 500 and status != 501):
+        return no_answer(f"failed the request with status {status}")
+    message = _without_input(str(fields.get("message") or f"vLLM refused the request with status {status}."))
+    fix = next((fix for words, fix in _FIXES if words in message), "Correct the request.")
+    param = fields.get("param")
+    return Failure(
+        "invalid_request",
+        message,
+        fix,
+        param=str(param).removeprefix("body.") if param else None,
+        http_status=status if status < 500 else None,
+    )
+
+
+def _without_input(message: str) -> str:
+    if problems := _VALIDATION_ERROR.findall(message):
+        return "; ".join(dict.fromkeys(f"{place.removeprefix('body.')}: {text}" for place, _, text in problems))[:1000]
+    message = re.sub(r", input_value=.*?, input_type=\w+", "", message, flags=re.DOTALL)
+    return message.partition("Traceback (most recent call last)")[0].strip()[:1000]

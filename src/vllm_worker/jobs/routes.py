@@ -1,0 +1,47 @@
+"""The routes that callers may reach. vLLM mounts others that must stay private, so the match is exact."""
+
+from vllm_worker.failures import Failure, quoted
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+TOKENIZE = "/tokenize"
+
+METHODS = {
+    CHAT: "POST",
+    COMPLETIONS: "POST",
+    RESPONSES: "POST",
+    MESSAGES: "POST",
+    "/v1/messages/count_tokens": "POST",
+    "/v1/embeddings": "POST",
+    "/score": "POST",
+    "/v1/score": "POST",
+    "/rerank": "POST",
+    "/v1/rerank": "POST",
+    "/v2/rerank": "POST",
+    TOKENIZE: "POST",
+    "/detokenize": "POST",
+    "/v1/models": "GET",
+    "/health": "GET",
+    "/version": "GET",
+}
+STREAMING = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
+# RunPod's gateway puts /v1 before every route, and people leave it out of the others.
+_SPELLINGS = (
+    {f"/v1{route}": route for route in METHODS if not route.startswith("/v")}
+    | {route.removeprefix("/v1"): route for route in METHODS}
+    | {route: route for route in METHODS}
+)
+
+
+def allowed_route(typed: str, method: str | None = None) -> str:
+    """Gives a constant of ours, so that no text of the caller's reaches a URL."""
+    route = _SPELLINGS.get(("/" + typed.strip().strip("/").lower()).removeprefix("/openai"))
+    if route is None or (method is not None and method.strip().upper() != METHODS[route]):
+        raise Failure(
+            "route_not_allowed",
+            f"{quoted(f'{method} {typed}' if method else typed)} is not served.",
+            f"Use one of: {', '.join(f'{verb} {path}' for path, verb in METHODS.items())}.",
+        )
+    return route

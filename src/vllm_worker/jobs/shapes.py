@@ -1,0 +1,102 @@
+"""The five shapes of a job's input, read into one kind of call."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_worker.config.values import parse_bool
+from vllm_worker.failures import invalid_request, quoted
+from vllm_worker.jobs import routes
+
+Body = dict[str, Any]
+
+_SHAPES = (
+    'Send {"prompt": "..."}, {"messages": [...]}, {"openai_route": "/v1/...", "openai_input": {...}} '
+    'or {"route": "/v1/...", "body": {...}} as the job\'s input.'
+)
+# They set the size of stream batches on older workers. Here a batch is whatever arrived during the last upload.
+_WITHOUT_EFFECT = ("batch_size", "max_batch_size", "min_batch_size", "batch_size_growth_factor", "use_openai_format")
+
+
+@dataclass(frozen=True)
+class Call:
+    route: str
+    body: Body | None
+    plain: bool = False  # a prompt or messages job, whose output also has the older workers' keys
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def stream(self) -> bool:
+        return self.route in routes.STREAMING and self.body is not None and self.body.get("stream") is True
+
+
+def read_job(job_input: Any) -> Call:
+    if not isinstance(job_input, dict):
+        raise invalid_request(f"The input is {_kind(job_input)}, not an object.", _SHAPES)
+    given = {key: value for key, value in job_input.items() if value is not None}
+    if given.get("openai_route") or "openai_input" in given:
+        route = _text(given, "openai_route") or routes.CHAT
+        return read_request(route, _object(given, "openai_input"))
+    if given.get("route"):
+        return read_request(_text(given, "route") or "", _object(given, "body"), _text(given, "method") or None)
+    if "messages" in given or "prompt" in given:
+        return _plain(given)
+    keys = ", ".join(quoted(key, 30) for key in list(given)[:8]) or "none"
+    raise invalid_request(f"The input has no prompt, messages, openai_route or route. Its keys: {keys}.", _SHAPES)
+
+
+def read_request(typed_route: str, body: Body | None, method: str | None = None) -> Call:
+    route = routes.allowed_route(typed_route, method)
+    if routes.METHODS[route] == "GET":
+        return Call(route, None)
+    if not body:
+        raise invalid_request(f"{route} needs a request body.", "Send it as openai_input, or as body beside route.")
+    return Call(route, body | {"stream": _flag(body, "stream")} if "stream" in body else body)
+
+
+def _plain(given: Body) -> Call:
+    nested = {key: value for key, value in (_object(given, "sampling_params") or {}).items() if value is not None}
+    top = {key: value for key, value in given.items() if key not in ("sampling_params", "openai_route", "route")}
+    warnings = [f"sampling_params.{key} overrides {key}." for key in nested if top.get(key, nested[key]) != nested[key]]
+    body = top | nested
+    warnings += [f"{key} has no effect." for key in _WITHOUT_EFFECT if body.pop(key, None) is not None]
+    as_chat = _flag(body, "apply_chat_template")
+    body.pop("apply_chat_template", None)
+    body["stream"] = _flag(body, "stream")
+    if "messages" in body and "prompt" in body:
+        unused = "prompt" if body["messages"] else "messages"
+        if body.pop(unused):
+            warnings.append("messages overrides prompt.")
+    if isinstance(body.get("messages"), str):
+        body["prompt"] = body.pop("messages")
+    if as_chat and "prompt" in body:
+        prompt = body.pop("prompt")
+        body["messages"] = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+    return Call(routes.CHAT if "messages" in body else routes.COMPLETIONS, body, plain=True, warnings=tuple(warnings))
+
+
+def _flag(fields: Body, key: str) -> bool:
+    value = fields.get(key)
+    try:
+        return value not in (None, "") and parse_bool(str(value) if isinstance(value, str | int) else "")
+    except ValueError:
+        raise invalid_request(f"{key} must be true or false.", f"Correct {key}.", key) from None
+
+
+def _text(fields: Body, key: str) -> str | None:
+    value = fields.get(key)
+    if value is None or isinstance(value, str):
+        return value
+    raise invalid_request(f"{key} is {_kind(value)}, not a string.", _SHAPES, key)
+
+
+def _object(fields: Body, key: str) -> Body | None:
+    value = fields.get(key)
+    if value is None or isinstance(value, dict):
+        return value
+    raise invalid_request(f"{key} is {_kind(value)}, not an object.", f"Send {key} as a JSON object.", key)
+
+
+def _kind(value: Any) -> str:
+    return {str: "a string", list: "an array", dict: "an object", bool: "a boolean", type(None): "null"}.get(
+        type(value), "a number"
+    )

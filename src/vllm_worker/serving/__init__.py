@@ -1,0 +1,1 @@
+"""The ways in: RunPod's queue, plain HTTP, and the local endpoint."""

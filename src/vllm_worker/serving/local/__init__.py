@@ -1,0 +1,1 @@
+"""RunPod's platform on loopback, for local runs, tests and benchmarks."""

@@ -1,0 +1,35 @@
+"""Prometheus metrics of the worker."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from vllm_worker.engine.supervisor import State
+from vllm_worker.failures import CODES, Fault
+from vllm_worker.serving.worker import Worker
+
+
+class Metrics(Collector):
+    def __init__(self, worker: Worker, in_flight: Callable[[], int]) -> None:
+        self._worker, self._in_flight = worker, in_flight
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        supervisor, outcomes = self._worker.supervisor, self._worker.runner.outcomes
+        yield GaugeMetricFamily("vllm_worker_ready", "1 while the engine serves", supervisor.state is State.READY)
+        yield GaugeMetricFamily("vllm_worker_requests_in_flight", "Requests running or waiting", self._in_flight())
+        yield CounterMetricFamily("vllm_worker_requests", "Requests that have ended", outcomes.total())
+        failures = CounterMetricFamily("vllm_worker_failures", "Failed requests", labels=["code"])
+        restarts = CounterMetricFamily("vllm_worker_engine_restarts", "Engine restarts, by cause", labels=["code"])
+        for code, kind in CODES.items():  # zeros too, so that a rate shows the first one
+            failures.add_metric([code], outcomes[code])
+            if kind.fault is Fault.ENGINE:
+                restarts.add_metric([code], supervisor.restarts[code])
+        yield failures
+        yield restarts

@@ -1,0 +1,115 @@
+"""Takes jobs from RunPod's queue whenever there is room and an engine. Driven by events, with no polling pauses."""
+
+import asyncio
+import time
+from collections import deque
+from typing import Any
+
+from vllm_worker.logs import log
+from vllm_worker.serving.queued_job import finish, work_on
+from vllm_worker.serving.sdk import JobApi
+from vllm_worker.serving.worker import Worker
+
+_POLL_TIMEOUT_S = 90
+_YOUNG_POLL_S = 0.5  # under a backlog, a poll this young has jobs on their way back
+_EMPTY_POLL_FLOOR_S = 0.05  # in case the API answers at once rather than holding the poll
+_EARLY_STOP_S = 2
+
+
+class Dispatcher:
+    def __init__(self, worker: Worker, api: JobApi) -> None:
+        self._worker, self._api = worker, api
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._cancellable: dict[str, asyncio.Task[None]] = {}
+        self._early_stops: deque[tuple[str, float]] = deque(maxlen=1000)
+
+    async def run(self) -> None:
+        worker = self._worker
+        stops = asyncio.create_task(self._watch_stops())
+        while not worker.ending.is_set():
+            worker.changed.clear()
+            room = worker.concurrency - len(self._tasks)
+            if room > 0 and self._wants_jobs():
+                await self._poll(room)
+            else:
+                await worker.changed.wait()
+        await worker.drain(self._tasks)
+        stops.cancel()
+        await self._api.close()
+
+    def _wants_jobs(self) -> bool:
+        return self._worker.supervisor.wants_jobs and not self._worker.ending.is_set()
+
+    async def _poll(self, room: int) -> None:
+        """Hangs up on the poll when the engine goes down, so that the next job goes to a worker that can serve it."""
+        began_s, changed = time.monotonic(), self._worker.changed
+        taking = asyncio.create_task(self._take(room))
+        taking.add_done_callback(lambda _: changed.set())
+        while not taking.done() and self._wants_jobs():
+            changed.clear()
+            await changed.wait()
+        if not taking.done():
+            await asyncio.wait([taking], timeout=max(0, began_s + _YOUNG_POLL_S - time.monotonic()))
+            taking.cancel()
+
+    async def _take(self, room: int) -> None:
+        began_s = time.monotonic()
+        try:
+            async with asyncio.timeout(_POLL_TIMEOUT_S):
+                jobs = await self._api.take(room)
+        except Exception as error:  # the SDK raises plain exceptions too
+            return await _pause_after(error, "Taking jobs")
+        for job in jobs:
+            if isinstance(job, dict) and "id" in job:
+                self._begin(str(job["id"]), job.get("input"))
+        if not jobs:
+            await asyncio.sleep(began_s + _EMPTY_POLL_FLOOR_S - time.monotonic())
+        return None
+
+    def _begin(self, job_id: str, job_input: Any) -> None:
+        stopped = any(job_id == other and time.monotonic() - at_s < _EARLY_STOP_S for other, at_s in self._early_stops)
+        if job_id in self._cancellable or stopped:  # sent again while it runs here, or cancelled on its way
+            return
+        self._api.hold(job_id)
+        task = self._cancellable[job_id] = asyncio.create_task(self._work(job_id, job_input))
+        self._tasks.add(task)
+        task.add_done_callback(lambda _: self._forget(job_id, task))
+
+    async def _work(self, job_id: str, job_input: Any) -> None:
+        body = await work_on(job_id, job_input, self._worker, self._api.post_chunk)
+        del self._cancellable[job_id]  # from here on, the same id may come again through /retry
+        await finish(job_id, body, self._api.post_result)
+
+    def _forget(self, job_id: str, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if self._cancellable.get(job_id) is task:
+            del self._cancellable[job_id]
+        if job_id not in self._cancellable:
+            self._api.release(job_id)
+        self._worker.changed.set()
+
+    async def _watch_stops(self) -> None:
+        while True:
+            began_s = time.monotonic()
+            try:
+                async with asyncio.timeout(_POLL_TIMEOUT_S):
+                    job_ids = await self._api.stopped_ids()
+            except Exception as error:
+                await _pause_after(error, "Asking for cancelled jobs")
+                continue
+            for job_id in job_ids:
+                if task := self._cancellable.pop(job_id, None):
+                    task.cancel()
+                else:
+                    self._early_stops.append((job_id, time.monotonic()))
+            if not job_ids:
+                await asyncio.sleep(began_s + 1 - time.monotonic())
+
+
+async def _pause_after(error: Exception, what: str) -> None:
+    if not isinstance(error, TimeoutError):
+        status = getattr(error, "status", None)
+        log.warning(
+            "%s failed (%s).", what, f"HTTP {status}" if status else type(error).__name__
+        )  # its text has the URL
+        await asyncio.sleep(5 if status == 429 else 0.5)

@@ -1,0 +1,76 @@
+"""One job from RunPod's queue, from its input to the upload of its end."""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import orjson
+
+from vllm_worker.failures import Failure, unexpected
+from vllm_worker.jobs.output import JobOutput, result_too_large
+from vllm_worker.jobs.shapes import Call, read_job
+from vllm_worker.jobs.sse import Event
+from vllm_worker.logs import log, log_bug
+from vllm_worker.serving.uploads import CHUNK_PAUSES_S, RESULT_PAUSES_S, UploadError, upload
+from vllm_worker.serving.worker import Worker
+
+Post = Callable[[str, bytes], Awaitable[None]]
+
+_BRIEF_PAUSES_S = CHUNK_PAUSES_S[:4]
+
+
+async def work_on(job_id: str, job_input: Any, worker: Worker, post_chunk: Post) -> bytes:
+    """Streams the job's chunks, and gives the body that ends it."""
+    try:
+        call = read_job(job_input)
+    except Failure as malformed:
+        failure = worker.supervisor.failure or malformed  # a broken deployment is the more useful news
+        worker.runner.record(job_id, failure.code)
+        return _failed(failure)
+    output = JobOutput(call, worker.settings)
+    try:
+        return await _run(job_id, call, output, worker, post_chunk)
+    except Failure as known:
+        failure = known
+    except Exception as error:
+        log_bug(error)
+        failure = unexpected(error)
+    if call.stream:  # the job's own error never reaches the readers of a stream
+        await _try_chunk(job_id, output.error_chunk(failure), post_chunk)
+    return _failed(failure)
+
+
+async def _run(job_id: str, call: Call, output: JobOutput, worker: Worker, post_chunk: Post) -> bytes:
+    async def send(events: list[Event]) -> None:
+        for body in output.chunks(events):
+            try:
+                await upload(lambda: post_chunk(job_id, body), CHUNK_PAUSES_S, may_repeat=False)  # noqa: B023
+            except UploadError as error:
+                message = f"A part of the stream could not be uploaded to RunPod ({error.reason}), so it ends here."
+                raise Failure("internal_error", message, "Retry.") from None
+
+    reply = await worker.runner.run(job_id, call, send, paced=True)
+    result = output.result(reply)
+    if not call.stream and (chunk := output.reply_chunk(reply)):
+        await _try_chunk(job_id, chunk, post_chunk)
+    return result
+
+
+async def _try_chunk(job_id: str, body: bytes, post_chunk: Post) -> None:
+    """For a chunk whose content the job's end carries too."""
+    with contextlib.suppress(UploadError):
+        await upload(lambda: post_chunk(job_id, body), _BRIEF_PAUSES_S, may_repeat=True)
+
+
+async def finish(job_id: str, body: bytes, post_result: Post) -> None:
+    try:
+        await upload(lambda: post_result(job_id, body), RESULT_PAUSES_S, may_repeat=True)
+    except UploadError as error:
+        log.error("job %r: its end could not be uploaded (%s).", job_id[:64], error.reason)
+        if error.status in (400, 413) and body.startswith(b'{"output"'):
+            failure = result_too_large(f"RunPod refused the result of {len(body):,} bytes ({error.reason}).")
+            await finish(job_id, _failed(failure), post_result)
+
+
+def _failed(failure: Failure) -> bytes:
+    return orjson.dumps({"error": failure.to_json()})  # a string: RunPod drops an error that is an object

@@ -1,0 +1,44 @@
+"""HTTP answers that HTTP mode and the local endpoint share."""
+
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+from vllm_worker.failures import invalid_request
+
+_RETRY_AFTER_S = 5
+
+
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    return web.Response(body=orjson.dumps(body), status=status, headers=headers, content_type="application/json")
+
+
+def error_response(error: dict[str, Any]) -> web.Response:
+    """OpenAI's and Anthropic's clients obey x-should-retry; left to themselves, they retry every 5xx."""
+    retry = {"x-should-retry": "true", "Retry-After": str(_RETRY_AFTER_S)} if error["retryable"] else None
+    return json_response({"error": error}, error["status"], retry or {"x-should-retry": "false"})
+
+
+def event_stream() -> web.StreamResponse:
+    headers = {
+        "Content-Type": "text/event-stream; charset=utf-8",
+        "Cache-Control": "no-cache",
+        "X-Accel-Buffering": "no",
+    }
+    return web.StreamResponse(headers=headers)
+
+
+async def read_object(request: web.Request) -> dict[str, Any]:
+    """Raises Failure."""
+    try:
+        body = orjson.loads((await request.read()).removeprefix(b"\xef\xbb\xbf"))
+    except orjson.JSONDecodeError as error:
+        raise invalid_request(
+            f"The body is not valid JSON: {error.msg} at {error.pos}.", "Send a JSON object."
+        ) from None
+    except web.RequestPayloadError:
+        raise invalid_request("The body's encoding is broken.", "Send a JSON object.") from None
+    if not isinstance(body, dict):
+        raise invalid_request("The body is not a JSON object.", "Send a JSON object.")
+    return body

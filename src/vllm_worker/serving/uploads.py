@@ -1,0 +1,33 @@
+"""Uploads to the job API that either arrive or are known not to have."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+import aiohttp
+
+CHUNK_PAUSES_S = (0.1, 0.25, 0.5, 1, 2, 4, 5, 5, 5)
+RESULT_PAUSES_S = (*CHUNK_PAUSES_S, 10, 10, 20, 30)
+
+
+@dataclass(eq=False)
+class UploadError(Exception):
+    reason: str
+    status: int | None = None
+
+
+async def upload(post: Callable[[], Awaitable[None]], pauses_s: Sequence[float], *, may_repeat: bool) -> None:
+    """A connection that drops leaves it open whether the body arrived. Only `may_repeat` sends it again then."""
+    for pause_s in (*pauses_s, None):
+        try:
+            return await post()
+        except aiohttp.ClientResponseError as refusal:
+            error = UploadError(f"HTTP {refusal.status}", refusal.status)
+            try_again = refusal.status in (408, 429) or refusal.status >= 500
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            error, try_again = UploadError("no connection"), True
+        except (aiohttp.ClientError, TimeoutError):
+            error, try_again = UploadError("a dropped connection"), may_repeat
+        if not try_again or pause_s is None:
+            raise error
+        await asyncio.sleep(pause_s)
