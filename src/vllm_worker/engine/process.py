@@ -25,7 +25,8 @@ from vllm_worker.fit.probe import oom_kills
 from vllm_worker.logs import log
 
 _TICK_S = 0.25
-_IDLE_FORK_TIMEOUT_S = 60  # a fork that deadlocked neither prints nor computes
+_IDLE_FORK_TIMEOUT_S = 45  # a fork that deadlocked neither prints nor computes
+_QUIET_BEFORE_LOOKING_S = 15  # reading every process's CPU time would slow a healthy start
 _CPU_STEP_PATIENCE = 10  # on a CPU, one step of a long prefill can take minutes
 _LAST_WORDS_S = 2
 _TEARDOWN_S = 30
@@ -94,7 +95,7 @@ class EngineProcess:
         while silent_s < timeout_s and (spawn or idle_s < _IDLE_FORK_TIMEOUT_S):
             await asyncio.sleep(_TICK_S)
             silent_s = silent_s + _TICK_S if progress == self.output.progress else 0
-            idle_s = idle_s + _TICK_S if silent_s > 1 and not self._computes() else 0
+            idle_s = idle_s + _TICK_S if silent_s > _QUIET_BEFORE_LOOKING_S and not self._computes() else 0
             progress = self.output.progress
         self._stall = Failure(
             "startup_timeout",

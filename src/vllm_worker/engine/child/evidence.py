@@ -10,7 +10,7 @@ from typing import Any
 
 ERRORS_FILE_VARIABLE = "WORKER_ERRORS_FILE"
 # These log an exception only when the engine is going down. Other loggers also report those of single requests.
-_FATAL_MESSAGES = (
+FATAL_MESSAGES = (
     "EngineCore encountered a fatal",
     "EngineCore failed to start",
     "WorkerProc ",
@@ -40,7 +40,7 @@ def record_errors() -> None:
 
     def make_and_note(*args: Any, **kwargs: Any) -> logging.LogRecord:
         entry = make_record(*args, **kwargs)
-        is_fatal = entry.levelno >= logging.ERROR and str(entry.msg).startswith(_FATAL_MESSAGES)
+        is_fatal = entry.levelno >= logging.ERROR and str(entry.msg).startswith(FATAL_MESSAGES)
         if is_fatal and (error := sys.exception()):
             record(error)
         return entry

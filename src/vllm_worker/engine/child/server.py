@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import uvloop
-from vllm import envs
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.entrypoints.launchers.api_server.entry import build_and_serve, build_async_engine_client
 from vllm.entrypoints.launchers.launcher import setup_server
@@ -20,7 +19,7 @@ from vllm.logger import configure_logging_from_args
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from vllm_worker.engine.child import evidence
+from vllm_worker.engine.child import cpu, evidence
 from vllm_worker.engine.child.streams import extend_generate
 
 _PULSE_INTERVAL_S = 0.2
@@ -37,10 +36,9 @@ def main(events_fd: str, spec_path: str) -> None:
 
 
 def preload() -> None:
-    """On CUDA the worker's modules are left out, as they may initialise the driver."""
     importlib.import_module("vllm.v1.engine.async_llm")
     if current_platform.is_cpu():
-        importlib.import_module("vllm.v1.worker.cpu_worker")
+        cpu.preload()
 
 
 def make_parser() -> Any:
@@ -59,8 +57,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def serve(events: int, arguments: list[str]) -> NoReturn:
-    if current_platform.is_cpu() and os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") != "spawn":
-        envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"  # hides the variable, which the CPU back end sets to spawn
+    if current_platform.is_cpu():
+        cpu.keep_forking()
     try:
         args = parse(arguments)
         configure_logging_from_args(args)

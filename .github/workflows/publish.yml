@@ -1,0 +1,42 @@
+# The tag v1.2.3 publishes ghcr.io/OWNER/REPO:v1.2.3 and :v1.2.3-cu129. There is no "latest": an endpoint that
+# followed it would change vLLM, and with that its memory needs, unasked.
+name: publish
+
+on:
+  push:
+    tags: ["v*"]
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    uses: ./.github/workflows/test.yml
+
+  image:
+    needs: test
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: read
+      packages: write
+    strategy:
+      matrix:
+        cuda_suffix: ["", "-cu129"]
+    steps:
+      - uses: actions/checkout@v4
+      - name: Check that the tag is the package's version
+        run: grep -qF "\"${GITHUB_REF_NAME#v}\"" src/vllm_worker/__init__.py
+      - name: Make room for the base image
+        run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc /opt/hostedtoolcache
+      - uses: docker/login-action@v3
+        with:
+          registry: ghcr.io
+          username: ${{ github.actor }}
+          password: ${{ secrets.GITHUB_TOKEN }}
+      - name: Build and push
+        env:
+          CUDA_SUFFIX: ${{ matrix.cuda_suffix }}
+        run: |
+          image="ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME}${CUDA_SUFFIX}"
+          docker build --build-arg CUDA_SUFFIX="$CUDA_SUFFIX" --tag "$image" .
+          docker push "$image"

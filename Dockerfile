@@ -1,0 +1,30 @@
+# syntax=docker/dockerfile:1
+ARG VLLM_VERSION=v0.32.0
+# Empty for CUDA 13.0, or -cu129 for hosts with older drivers.
+ARG CUDA_SUFFIX=""
+FROM vllm/vllm-openai:${VLLM_VERSION}${CUDA_SUFFIX}
+
+# vLLM stays in the base image's Python. The worker gets its own, as the two pin FastAPI apart.
+ENV ENGINE_PYTHON=python3 \
+    VLLM_NO_USAGE_STATS=1 \
+    HF_HUB_DISABLE_TELEMETRY=1 \
+    HTTP_HOST=0.0.0.0 \
+    PORT=80
+
+WORKDIR /app
+COPY pyproject.toml README.md LICENSE handler.py ./
+COPY builder/install.sh builder/bake.sh builder/requirements.txt builder/plugins.txt builder/
+COPY src src
+RUN bash builder/install.sh /opt/worker && ln -s /opt/worker/bin/vllm-worker /usr/local/bin/
+
+ARG MODEL_NAME=""
+ARG MODEL_REVISION=""
+ARG TOKENIZER_NAME=""
+ARG TOKENIZER_REVISION=""
+ARG GGUF_FILE=""
+ARG QUANTIZATION=""
+ARG BASE_PATH=/runpod-volume
+ENV BASE_PATH=${BASE_PATH}
+RUN --mount=type=secret,id=HF_TOKEN bash builder/bake.sh /opt/worker /run/secrets/HF_TOKEN
+
+ENTRYPOINT ["/opt/worker/bin/python", "/app/handler.py"]

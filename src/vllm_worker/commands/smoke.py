@@ -1,0 +1,115 @@
+"""`vllm-worker smoke`: a few real requests to a deployed endpoint."""
+
+import asyncio
+import json
+import os
+import re
+import time
+from argparse import Namespace
+from typing import Any
+
+import aiohttp
+
+from vllm_worker.config.values import unquote
+from vllm_worker.jobs import sse
+
+_PROMPT = {"prompt": "The capital of France is", "max_tokens": 8}
+
+
+class CheckError(Exception):
+    pass
+
+
+def base_url(typed: str) -> str:
+    """From an endpoint's id, or from any of its URLs."""
+    url = re.sub(r"/(run|runsync|health|openai(/v1.*)?|v1(/.*)?)$", "", unquote(typed).rstrip("/"))
+    if "://" in url:
+        return url
+    if re.fullmatch(r"[a-z0-9]{8,}", url) and url != "localhost":
+        return f"https://api.runpod.ai/v2/{url}"
+    return f"{'http' if url.startswith(('localhost', '127.')) else 'https'}://{url}"
+
+
+def run(args: Namespace) -> int:
+    key = unquote(args.key or os.environ.get("RUNPOD_API_KEY", ""))
+    return asyncio.run(_smoke(base_url(args.url), key, args.timeout))
+
+
+async def _smoke(url: str, key: str, timeout_s: float) -> int:
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=None)) as session:
+        endpoint = _Endpoint(session, url)
+        # The job goes first, as only it can wait out a cold start.
+        queue_checks = [endpoint.job, endpoint.streamed_job, endpoint.structured_failure]
+        for check in [endpoint.reachable, *queue_checks, endpoint.models, endpoint.openai_stream]:
+            if check in queue_checks and not endpoint.has_queue:
+                continue
+            began_s = time.monotonic()
+            try:
+                await asyncio.wait_for(check(), timeout_s)
+            except (CheckError, aiohttp.ClientError, TimeoutError, LookupError, TypeError, ValueError) as error:
+                print(f"FAILED {check.__name__}: {error if isinstance(error, CheckError) else type(error).__name__}")
+                return 1
+            print(f"ok     {check.__name__} ({time.monotonic() - began_s:.1f} s)", flush=True)
+    return 0
+
+
+class _Endpoint:
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        self._session, self._url = session, url
+        self.has_queue = True
+
+    async def reachable(self) -> None:
+        self.has_queue = "jobs" in await self._call("/health")  # otherwise it is in HTTP mode
+
+    async def job(self) -> None:
+        job = await self._run(_PROMPT)
+        _expect(job["status"] == "COMPLETED", job.get("error", job["status"]))
+        _expect(job["output"][0]["choices"][0]["tokens"][0], "the answer is empty")
+
+    async def streamed_job(self) -> None:
+        job_id = (await self._call("/run", {"input": _PROMPT | {"stream": True}}))["id"]
+        chunks: list[Any] = []
+        while True:
+            batch = await self._call(f"/stream/{job_id}")
+            chunks += batch["stream"]
+            if batch["status"] not in ("IN_QUEUE", "IN_PROGRESS"):
+                break
+            await asyncio.sleep(0.2)
+        _expect(batch["status"] == "COMPLETED" and chunks, f"it ended {batch['status']} after {len(chunks)} chunks")
+
+    async def structured_failure(self) -> None:
+        job = await self._run({"route": "/metrics"})
+        _expect(
+            json.loads(job.get("error", "{}")).get("code") == "route_not_allowed", "a private route was not refused"
+        )
+
+    async def models(self) -> None:
+        _expect((await self._call("/openai/v1/models"))["data"], "no model is listed")
+
+    async def openai_stream(self) -> None:
+        async with self._session.post(
+            f"{self._url}/openai/v1/completions", json=_PROMPT | {"stream": True}
+        ) as response:
+            _expect(response.ok, f"HTTP {response.status}")
+            events = sse.Parser().feed(await response.read())
+        _expect(events[-1].data is None, "the stream does not end with [DONE]")
+        _expect(any(choice["text"] for event in events for choice in event.choices), "the answer is empty")
+
+    async def _run(self, job_input: dict[str, Any]) -> Any:
+        job = await self._call("/run", {"input": job_input})
+        while job["status"] in ("IN_QUEUE", "IN_PROGRESS"):
+            await asyncio.sleep(0.5)
+            job = await self._call(f"/status/{job['id']}")
+        return job
+
+    async def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        async with self._session.request("POST" if body else "GET", self._url + path, json=body) as response:
+            _expect(response.status != 401, "the key was refused; pass --key or set RUNPOD_API_KEY")
+            _expect(response.ok, f"HTTP {response.status} {(await response.text())[:600]}")
+            return await response.json()
+
+
+def _expect(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise CheckError(otherwise)

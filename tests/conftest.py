@@ -1,0 +1,68 @@
+import os
+import struct
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from benchmarks.rig import model_folder, one_layer_model
+from tests.support import SMOLLM2
+from tests.support.endpoint import in_thread, serving
+from tests.support.hub import Hub
+from tests.support.models import safetensors, write_files
+from vllm_worker.config.settings import VARIABLES
+from vllm_worker.engine.installation import Installation
+
+# FUZZ_EXAMPLES=5000 pytest -k fuzz looks further, with a new seed each time.
+settings.register_profile(
+    "seeded",
+    max_examples=int(os.environ.get("FUZZ_EXAMPLES", "100")),
+    derandomize="FUZZ_EXAMPLES" not in os.environ,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+for name in VARIABLES - {"ENGINE_PYTHON"}:
+    os.environ.pop(name, None)
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session")
+def schema():
+    found = Installation.find(os.environ).stored_schema()
+    assert found, "run make setup first"
+    return found
+
+
+@pytest.fixture(scope="session")
+def smollm2_folder():
+    return model_folder(SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def one_layer(tmp_path_factory):
+    """The settings for real vLLM on a model that starts and runs fast, and talks nonsense."""
+    return one_layer_model(tmp_path_factory.mktemp("one-layer"))
+
+
+@pytest.fixture(scope="session")
+def lora_adapter(tmp_path_factory):
+    """Rank 32, above vLLM's default limit, and strong enough to change SmolLM2's answer."""
+    tensors = {
+        f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{half}.weight": ("F32", shape)
+        for layer in range(30)
+        for half, shape in (("A", [32, 576]), ("B", [576, 32]))
+    }
+    files = {
+        "adapter_config.json": b'{"r": 32, "lora_alpha": 64, "target_modules": ["o_proj"], "peft_type": "LORA"}',
+        "adapter_model.safetensors": safetensors(tensors, struct.pack("<5f", 0.3, -0.2, 0.1, 0.25, -0.15)),
+    }
+    return write_files(tmp_path_factory.mktemp("adapter"), files)
+
+
+@pytest.fixture
+def hub():
+    hub = Hub()
+    with in_thread(serving(hub.handle)) as hub.url:
+        yield hub

@@ -1,0 +1,320 @@
+"""Every shape and route, through the real SDK, real vLLM and SmolLM2."""
+
+import asyncio
+import json
+
+import anthropic
+import openai
+import pytest
+import runpod
+from aiohttp import web
+
+from tests.support import SMOLLM2
+from tests.support.endpoint import chat, completion, deployed, events_in, failure_of, text_in
+from tests.support.processes import cli, wait_until
+
+TOKEN = "hf_" + "n0tReal" * 5
+HELLO = [{"role": "user", "content": "Say hello."}]
+ENDLESS = {"max_tokens": 1500, "ignore_eos": True}
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"enum": ["Paris", "Rome"]}},
+            "required": ["city"],
+            "additionalProperties": False,
+        },
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def endpoint(smollm2_folder, lora_adapter):
+    env = {
+        "MODEL_NAME": SMOLLM2,
+        "HF_TOKEN": TOKEN,
+        "MAX_MODEL_LEN": "2048",
+        "MAX_CONCURRENCY": "3",
+        "DEFAULT_MAX_TOKENS": "40",
+        "ENABLE_AUTO_TOOL_CHOICE": "1",
+        "TOOL_CALL_PARSER": "hermes",
+        "LORA_MODULES": json.dumps([{"name": "odd", "path": str(lora_adapter)}]),
+        "STRUCTURED_OUTPUTS_CONFIG": '{"backend": "xgrammar", "disable_any_whitespace": true}',
+        "RUNPOD_PING_INTERVAL": "1000",
+    }
+    with deployed(env) as endpoint:
+        yield endpoint
+
+
+def test_a_job_waits_in_the_queue_until_the_engine_can_answer(endpoint):
+    job_id = endpoint.submit({"prompt": "Hi", "max_tokens": 1})
+    wait_until(lambda: endpoint.status(job_id)["status"] != "IN_QUEUE")
+    assert "Ready after" in endpoint.worker.log
+    assert endpoint.wait(job_id)["status"] == "COMPLETED"
+
+
+def test_a_prompt_job_has_both_sets_of_keys(endpoint):
+    reply = endpoint.output({"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0})
+    (choice,) = reply["choices"]
+    assert "Paris" in choice["text"]
+    assert choice["tokens"] == [choice["text"]]
+    assert (choice["finish_reason"], reply["model"]) == ("length", SMOLLM2)
+    assert [reply["usage"][key] for key in ("input", "prompt_tokens", "output", "completion_tokens")] == [5, 5, 4, 4]
+
+
+def test_apply_chat_template_makes_the_prompt_a_user_turn(endpoint):
+    params = {"sampling_params": {"max_tokens": 8, "temperature": 0}, "stream": "false"}
+    as_messages = endpoint.output({"messages": HELLO} | params)["choices"][0]
+    templated = endpoint.output({"prompt": "Say hello.", "apply_chat_template": True} | params)["choices"][0]
+    assert templated["tokens"] == as_messages["tokens"] == [as_messages["message"]["content"]]
+
+
+@pytest.mark.parametrize("shape", [{"prompt": "Once upon a time"}, {"messages": HELLO}])
+def test_a_plain_stream_is_objects_that_add_up_to_the_unstreamed_reply(endpoint, shape):
+    job = shape | {"max_tokens": 10, "temperature": 0}
+    whole = endpoint.output(job)
+    chunks = list(endpoint.chunks(job_id := endpoint.submit(job | {"stream": True})))
+    assert len(chunks) > 1
+    assert ["".join(chunk["choices"][0]["tokens"][0] for chunk in chunks)] == whole["choices"][0]["tokens"]
+    assert chunks[-1]["usage"]["output"] == whole["usage"]["output"]
+    (result,) = endpoint.wait(job_id)["output"]
+    assert result["choices"][0]["tokens"] == whole["choices"][0]["tokens"]
+
+
+def test_every_object_of_a_plain_stream_has_all_choices(endpoint):
+    job = {"prompt": "Hi", "stream": True, "sampling_params": {"n": 2, "max_tokens": 5, "ignore_eos": True}}
+    chunks = list(endpoint.chunks(endpoint.submit(job)))
+    assert all([choice["index"] for choice in chunk["choices"]] == [0, 1] for chunk in chunks)
+    assert chunks[-1]["usage"]["output"] == 10
+
+
+@pytest.mark.parametrize("shape", [chat, completion])
+def test_a_greedy_stream_equals_the_unstreamed_reply(endpoint, shape):
+    prompt = "Repeat this: 日本語 🙂 héllo 日本語 🙂 héllo 日本語"
+    (whole,) = endpoint.output(shape(prompt, max_tokens=24))["choices"]
+    job_id = endpoint.submit(shape(prompt, max_tokens=24, stream=True))
+    events = events_in(endpoint.chunks(job_id))
+    assert text_in(events) == (whole.get("text") or whole["message"]["content"])
+    assert events[-1] == "[DONE]"
+    assert all(choice.get("token_ids") is None for event in events[:-1] for choice in event["choices"])
+    assert text_in(events_in(endpoint.wait(job_id)["output"])) == text_in(events)
+
+
+def test_the_default_length_applies_but_never_past_the_context(endpoint):
+    assert endpoint.output({"prompt": "Hi", "ignore_eos": True})["usage"]["output"] == 40
+    assert endpoint.output({"prompt": [100] * 2044, "ignore_eos": True})["usage"]["output"] == 4
+    assert endpoint.output({"prompt": " a" * 2040, "ignore_eos": True})["usage"]["output"] == 8
+    long_chat = {"messages": [{"role": "user", "content": " a" * 2010}], "ignore_eos": True, "stream": True}
+    assert endpoint.output(long_chat)["usage"]["total_tokens"] == 2048
+
+
+def test_old_spellings_are_translated(endpoint):
+    params = {"max_new_tokens": 5, "guided_choice": ["yes", "no"], "logprobs": 2, "best_of": 1}
+    reply = endpoint.output({"messages": HELLO, "sampling_params": params, "max_batch_size": 50})
+    assert reply["choices"][0]["tokens"][0] in ("yes", "no")
+    assert len(reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]) == 2
+    assert reply["warnings"] == ["max_batch_size has no effect."]
+
+
+def test_bare_and_generic_routes(endpoint):
+    assert [model["id"] for model in endpoint.output({"openai_route": "/v1/models"})["data"]] == [SMOLLM2, "odd"]
+    assert endpoint.output({"route": "/version"}) == {"version": "0.32.0"}
+    assert endpoint.output({"route": "/health", "method": "get"}) == {"status": "ok"}
+    tokens = endpoint.output({"route": "/tokenize", "body": {"prompt": "héllo"}})["tokens"]
+    assert endpoint.output({"route": "/detokenize", "body": {"tokens": tokens}})["prompt"] == "héllo"
+
+
+def test_the_adapter_is_served(endpoint):
+    base, adapted = (endpoint.output(completion(model=name)) for name in (SMOLLM2, "odd"))
+    assert adapted["model"] == "odd"
+    assert adapted["choices"][0]["text"] != base["choices"][0]["text"]
+
+
+@pytest.mark.parametrize(
+    ("job_input", "code", "cause"),
+    [
+        ("just text", "invalid_request", "is a string, not an object"),
+        (None, "invalid_request", "is null"),
+        ({"text": "hi"}, "invalid_request", "Its keys: 'text'"),
+        ({"prompt": "hi", "temprature": 0}, "invalid_request", "Did you mean temperature?"),
+        ({"prompt": "hi", "max_tokens": "many"}, "invalid_request", "max_tokens"),
+        ({"prompt": "hi", "temperature": -1}, "invalid_request", "temperature"),
+        ({"prompt": " word" * 3000}, "invalid_request", "2048"),
+        ({"prompt": ""}, "invalid_request", "prompt"),
+        ({"messages": "PRIVATE WORDS", "n": 1000}, "invalid_request", "MAX_CHOICES"),
+        ({"messages": ["PRIVATE WORDS"]}, "invalid_request", "messages"),
+        (chat(model="gpt-4"), "invalid_request", "gpt-4"),
+        ({"route": "/v1/embeddings", "body": {"input": "hi"}}, "invalid_request", "does not serve /v1/embeddings"),
+        ({"route": "/metrics"}, "route_not_allowed", "/metrics"),
+        ({"openai_route": "/v1/models/../../invocations"}, "route_not_allowed", "is not served"),
+    ],
+)
+def test_bad_input_fails_with_its_cause(endpoint, job_input, code, cause):
+    failure = endpoint.failure(job_input)
+    assert (failure["code"], failure["retryable"]) == (code, False)
+    assert cause in failure["message"] + failure["fix"]
+    assert "PRIVATE" not in json.dumps(failure)
+
+
+def test_a_stream_that_fails_says_so_in_the_stream_too(endpoint):
+    job_id = endpoint.submit(chat(stream=True, max_tokens=10**6))
+    (event,) = events_in(endpoint.chunks(job_id))
+    assert event["error"] == failure_of(endpoint.wait(job_id))
+    assert event["error"]["code"] == "invalid_request"
+
+
+def test_openai_client(endpoint):
+    create = endpoint.openai.chat.completions.create
+    reply = create(model=SMOLLM2, messages=HELLO, max_tokens=4, n=2, logprobs=True, top_logprobs=3)
+    assert [len(choice.logprobs.content[0].top_logprobs) for choice in reply.choices] == [3, 3]
+    usage = {"include_usage": True}
+    chunks = list(create(model=SMOLLM2, messages=HELLO, max_tokens=3, stream=True, stream_options=usage))
+    assert chunks[-1].usage.completion_tokens == 3
+    with pytest.raises(openai.NotFoundError, match="does not exist"):
+        create(model="other", messages=HELLO)
+    with pytest.raises(openai.BadRequestError) as refused:
+        create(model=SMOLLM2, messages=HELLO, temperature=-1, stream=True)
+    assert (refused.value.code, refused.value.param) == ("invalid_request", "temperature")
+
+
+def test_openai_tool_call_and_json_schema(endpoint):
+    ask = {"model": SMOLLM2, "messages": HELLO, "max_tokens": 40, "temperature": 0}
+    tools = {"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "weather"}}}
+    schema = {"type": "json_schema", "json_schema": {"name": "w", "schema": WEATHER["function"]["parameters"]}}
+    (call,) = endpoint.openai.chat.completions.create(**ask, **tools).choices[0].message.tool_calls
+    with endpoint.openai.chat.completions.stream(**ask, **tools) as stream:
+        (streamed,) = stream.get_final_completion().choices[0].message.tool_calls
+    structured = endpoint.openai.chat.completions.create(**ask, response_format=schema).choices[0].message.content
+    assert call.function.name == streamed.function.name == "weather"
+    for text in (call.function.arguments, streamed.function.arguments, structured):
+        assert json.loads(text)["city"] in ("Paris", "Rome")
+
+
+async def test_async_openai_client_on_the_responses_route(endpoint):
+    ask = {"model": SMOLLM2, "input": "Say hello.", "max_output_tokens": 16, "temperature": 0}
+    async with openai.AsyncOpenAI(base_url=f"{endpoint.url}/openai/v1", api_key="unused") as client:
+        whole = await client.responses.create(**ask)
+        events = [event async for event in await client.responses.create(**ask, stream=True)]
+    assert whole.output_text
+    assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == whole.output_text
+
+
+def test_anthropic_client(endpoint):
+    ask = {"model": SMOLLM2, "messages": HELLO, "max_tokens": 10, "extra_body": {"temperature": 0}}
+    with anthropic.Anthropic(base_url=f"{endpoint.url}/openai", api_key="unused") as client:
+        whole = client.messages.create(**ask)
+        with client.messages.stream(**ask) as stream:
+            assert "".join(stream.text_stream) == whole.content[0].text != ""
+        assert client.messages.count_tokens(model=SMOLLM2, messages=HELLO).input_tokens == whole.usage.input_tokens
+        with pytest.raises(anthropic.NotFoundError):
+            client.messages.create(**ask | {"model": "other"})
+
+
+def test_runpod_client(endpoint, monkeypatch):
+    monkeypatch.setattr(runpod, "endpoint_url_base", f"{endpoint.url}/v2")
+    client = runpod.Endpoint("local", api_key="unused")
+    job = {"prompt": "One, two, three,", "max_tokens": 6, "temperature": 0}
+    (whole,) = client.run_sync(job)
+    pieces = [chunk["choices"][0]["tokens"][0] for chunk in client.run(job | {"stream": True}).stream()]
+    assert ["".join(pieces)] == whole["choices"][0]["tokens"]
+    assert client.health()["jobs"]["completed"] >= 2
+
+
+def test_smoke_command(endpoint):
+    done = cli("smoke", f"{endpoint.url}/v2/local/runsync", "--key", "unused")
+    assert (done.returncode, done.stdout.count("ok ")) == (0, 6), done.stdout
+
+
+def running(endpoint):
+    return endpoint.engine_gauge("num_requests_running")
+
+
+def test_concurrency_is_honoured_and_a_cancel_stops_only_its_job(endpoint):
+    ids = [endpoint.submit(chat(**ENDLESS, stream=bool(number % 2))) for number in range(4)]
+    wait_until(lambda: running(endpoint) == 3 and set(ids[:3]) <= endpoint.pinged_ids)
+    assert endpoint.status(ids[3])["status"] == "IN_QUEUE"
+    for job_id in (ids[3], ids[0], ids[1]):
+        endpoint.http.post(f"/cancel/{job_id}")
+    wait_until(lambda: running(endpoint) == 1, 20)
+    assert endpoint.status(ids[2])["status"] == "IN_PROGRESS"
+    endpoint.http.post(f"/cancel/{ids[2]}")
+    wait_until(lambda: running(endpoint) == 0, 20)
+
+
+def test_a_cancel_during_an_upload_stops_the_engine(endpoint, monkeypatch):
+    uploading = []
+
+    async def never_answer(request, handler):
+        if "/job-stream/" in request.path:
+            uploading.append(request.path)
+            await asyncio.sleep(3600)
+        return await handler(request)
+
+    monkeypatch.setattr(endpoint, "interfere", never_answer)
+    job_id = endpoint.submit(chat(**ENDLESS, stream=True))
+    wait_until(lambda: uploading and running(endpoint) == 1)
+    endpoint.http.post(f"/cancel/{job_id}")
+    wait_until(lambda: running(endpoint) == 0, 20)
+
+
+def test_a_job_that_times_out_stops_the_engine(endpoint):
+    job_id = endpoint.submit(chat(**ENDLESS), policy={"executionTimeout": 1000})
+    assert endpoint.wait(job_id)["status"] == "TIMED_OUT"
+    wait_until(lambda: running(endpoint) == 0, 20)
+
+
+def refusing(path, answers):
+    """Lets the first post through, then gives the next ones these statuses. None drops the connection."""
+    answers = ["pass", *answers] if path == "/job-stream/" else list(answers)
+
+    async def interfere(request, handler):
+        answer = answers.pop(0) if answers and path in request.path else "pass"
+        if answer is None:
+            request.transport.close()
+        return await handler(request) if answer == "pass" else web.Response(status=answer or 500)
+
+    return interfere
+
+
+@pytest.mark.parametrize(
+    ("path", "answers"), [("/job-stream/", [429, 500, 503]), ("/job-done/", [502, None]), ("/job-take", [500, None])]
+)
+def test_refused_uploads_are_repeated(endpoint, monkeypatch, path, answers):
+    expected = endpoint.output(completion())["choices"][0]["text"]
+    monkeypatch.setattr(endpoint, "interfere", refusing(path, answers))
+    endpoint.output({"route": "/health"})  # ends the poll that was already open
+    job_id = endpoint.submit(completion(stream=True))
+    assert text_in(events_in(endpoint.chunks(job_id))) == expected
+    assert endpoint.wait(job_id)["status"] == "COMPLETED"
+
+
+@pytest.mark.parametrize("answer", [400, None])
+def test_a_stream_with_a_hole_never_completes(endpoint, monkeypatch, answer):
+    monkeypatch.setattr(endpoint, "interfere", refusing("/job-stream/", [answer]))
+    job_id = endpoint.submit(completion(stream=True))
+    assert events_in(endpoint.chunks(job_id))[-1]["error"]["retryable"]
+    assert failure_of(endpoint.wait(job_id))["retryable"]
+    assert endpoint.http.post(f"/retry/{job_id}").json()["status"] == "IN_QUEUE"
+    assert endpoint.wait(job_id)["status"] == "COMPLETED"
+
+
+def test_a_result_that_runpod_refuses_fails_as_too_large(endpoint, monkeypatch):
+    monkeypatch.setattr(endpoint, "interfere", refusing("/job-done/", [400]))
+    assert endpoint.failure(completion())["code"] == "result_too_large"
+
+
+def test_the_planned_kv_cache_is_within_a_block_of_the_real_one(endpoint):
+    endpoint.output({"route": "/health"})
+    planned, measured = endpoint.worker.log.rpartition("KV tokens")[2].replace(",", "").split()[:2]
+    assert f"KV cache size: {int(measured):,} tokens" in endpoint.worker.log
+    assert abs(int(planned) - int(measured)) <= 128
+
+
+def test_no_prompt_reply_or_secret_leaks(endpoint):
+    reply = endpoint.output(completion("Zanzibar marmalade is"))["choices"][0]["text"]
+    for private in ("Zanzibar", "PRIVATE", reply, TOKEN):
+        assert private not in endpoint.worker.log
+    assert not any(TOKEN in " ".join(process.cmdline()) for process in endpoint.worker.family())
+    assert "RUNPOD_AI_API_KEY" not in endpoint.worker.fork_server().environ()

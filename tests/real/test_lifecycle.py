@@ -1,0 +1,129 @@
+"""How the real worker starts, gives up and ends."""
+
+import json
+import re
+import subprocess
+
+import openai
+import pytest
+
+from tests.support import SMOLLM2
+from tests.support.endpoint import completion, deployed, events_in, failure_of, text_in
+from tests.support.processes import HANDLER, WITH_FAULTS, is_running, wait_until
+
+ENDLESS = {"max_tokens": 4000, "ignore_eos": True, "vllm_xargs": {"fault": "slow", "seconds": 0.02}}
+
+
+def assert_all_gone(processes):
+    assert len(processes) == 5  # the worker, its heartbeat, the fork server, the engine and its core
+    wait_until(lambda: not any(map(is_running, processes)), 20)
+
+
+def test_test_input_prints_a_real_answer(smollm2_folder):
+    job = {"input": {"prompt": "The capital of France is", "max_tokens": 3, "temperature": 0}}
+    command = ["env", f"MODEL_NAME={SMOLLM2}", *HANDLER, "--test_input", json.dumps(job)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Paris" in json.loads(done.stdout)["output"][0]["choices"][0]["text"]
+    assert re.search(r"Ready after .*checks .*download .*imports .*weights .*compile ", done.stderr)
+
+
+def test_sigterm_under_load(one_layer):
+    with deployed(one_layer | WITH_FAULTS | {"SHUTDOWN_GRACE_PERIOD": "8", "MAX_CONCURRENCY": "3"}) as endpoint:
+        ids = [endpoint.submit(completion(**ENDLESS | more)) for more in ({}, {"stream": True}, {"max_tokens": 30})]
+        waiting = endpoint.submit(completion())
+        chunks = endpoint.chunks(ids[1])
+        next(chunks)
+        family = endpoint.worker.family()
+        endpoint.worker.process.terminate()
+        assert events_in(chunks)[-1]["error"]["code"] == "worker_stopping"
+        assert endpoint.worker.process.wait(20) == 0
+        assert [failure_of(endpoint.status(job_id))["retryable"] for job_id in ids[:2]] == [True, True]
+        assert [endpoint.status(job_id)["status"] for job_id in (ids[2], waiting)] == ["COMPLETED", "IN_QUEUE"]
+        assert_all_gone(family)
+
+
+def test_other_output_settings_and_then_sigkill_of_the_worker(one_layer):
+    settings = {
+        "RAW_OPENAI_OUTPUT": "false",
+        "PLAIN_STREAM_FORMAT": "sse",
+        "REQUEST_TIMEOUT": "6",
+        "MAX_RESULT_BYTES": "20000",
+        "OPENAI_DEFAULT_MAX_TOKENS": "21",
+        "OPENAI_SERVED_MODEL_NAME_OVERRIDE": "mine, also-mine",
+        "SERVED_MODEL_NAME": "loses",
+        "ROPE_SCALING": "{'type': 'yarn', 'factor': 2.0, 'original_max_position_embeddings': 8192}",
+        "VLLM_EXTRA_ARGS": "--max-model-len 16K --max-logprobs=3",
+    }
+    with deployed(one_layer | WITH_FAULTS | settings) as endpoint:
+        models = endpoint.output({"openai_route": "/v1/models"})["data"]
+        assert [(model["id"], model["max_model_len"]) for model in models] == [("mine", 16384), ("also-mine", 16384)]
+        assert "3" in endpoint.failure(completion(logprobs=4))["message"]
+        whole = endpoint.output(completion(max_tokens=None, ignore_eos=True))
+        assert (whole["model"], whole["usage"]["completion_tokens"]) == ("mine", 21)
+        parsed = endpoint.chunks(endpoint.submit(completion(max_tokens=21, ignore_eos=True, stream=True)))
+        assert text_in([event for chunk in parsed for event in chunk]) == whole["choices"][0]["text"]
+        assert (
+            events_in(endpoint.chunks(endpoint.submit({"prompt": "a", "max_tokens": 3, "stream": 1})))[-1] == "[DONE]"
+        )
+        assert endpoint.failure(completion(max_tokens=400, ignore_eos=True, logprobs=3))["code"] == "result_too_large"
+        assert endpoint.failure(completion(**ENDLESS))["code"] == "request_timeout"
+        family = endpoint.worker.family()
+        endpoint.worker.process.kill()
+        assert_all_gone(family)
+
+
+def test_without_replays_the_client_retries_until_the_budget_is_spent(one_layer, tmp_path):
+    with deployed(one_layer | WITH_FAULTS | {"MAX_JOB_REPLAYS": "0", "MAX_ENGINE_RESTARTS": "1"}) as endpoint:
+        once = {"vllm_xargs": {"fault": "oom", "once": str(tmp_path / "fired")}}
+        ask = {"model": one_layer["MODEL_NAME"], "prompt": "Hi", "max_tokens": 2}
+        raw = endpoint.openai.with_options(max_retries=1).completions.with_raw_response.create(**ask, extra_body=once)
+        assert (raw.retries_taken, raw.parse().usage.completion_tokens) == (1, 2)
+        with pytest.raises(openai.InternalServerError) as failed:
+            endpoint.openai.completions.create(**ask, extra_body={"vllm_xargs": {"fault": "oom"}})
+        assert (failed.value.code, failed.value.body["retryable"]) == ("gpu_out_of_memory", True)
+        assert failed.value.body["details"] == {"requested_mib": 896, "free_mib": 493.75, "total_gib": 44.35}
+        assert endpoint.worker.process.wait(20) == 1
+
+
+def test_a_kv_cache_too_small_at_start_is_reported_to_every_job(one_layer):
+    env = {"KV_CACHE_MEMORY_BYTES": "1M", "MAX_MODEL_LEN": "8192", "FIT_CHECK": "warn"}
+    with deployed(one_layer | env) as endpoint:
+        for _ in range(2):
+            failure = endpoint.failure(completion())
+            assert (failure["code"], failure["retryable"]) == ("context_does_not_fit", False)
+            assert f"MAX_MODEL_LEN={failure['details']['longest']}" in failure["fix"]
+        assert "Starting despite this" in endpoint.worker.log
+        wait_until(lambda: len(endpoint.worker.family()) == 2)  # only the heartbeat is left
+
+
+@pytest.mark.parametrize(
+    ("fault", "cure"), [("oom", "set KV_CACHE_MEMORY_BYTES="), ("unless_spawned", "tried again with spawn")]
+)
+def test_a_failed_start_is_cured(one_layer, fault, cure):
+    with deployed(one_layer | WITH_FAULTS | {"FAULT_AT_START": fault}) as endpoint:
+        assert endpoint.output(completion())["usage"]["completion_tokens"] > 0
+        assert cure in endpoint.worker.log
+
+
+def test_a_start_that_stands_still_names_its_phase_and_leaves_the_queue_alone(one_layer):
+    with deployed(one_layer | {"VLLM_STARTUP_TIMEOUT": "2", "ENGINE_START_METHOD": "spawn"}) as endpoint:
+        job_id = endpoint.submit(completion())
+
+        def freeze_fork_servers():
+            for process in endpoint.worker.family():
+                if is_running(process) and "forkserver" in process.cmdline():
+                    process.suspend()
+            return endpoint.worker.process.poll() is not None
+
+        wait_until(freeze_fork_servers)
+        assert endpoint.worker.process.returncode == 1
+        assert re.search(r"The worker exits. startup_timeout: .*phase 'imports'", endpoint.worker.log)
+        assert endpoint.status(job_id)["status"] == "IN_QUEUE"
+
+
+def test_a_value_that_only_vllm_can_judge_is_named(one_layer):
+    with deployed(one_layer | {"COMPILATION_CONFIG": '{"mode": "nonsense"}'}) as endpoint:
+        failure = endpoint.failure(completion())
+        assert failure["code"] == "invalid_config"
+        assert "COMPILATION_CONFIG" in failure["fix"]

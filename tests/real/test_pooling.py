@@ -1,0 +1,29 @@
+"""Embedding and reranking models on real vLLM."""
+
+from tests.support.endpoint import chat, deployed
+
+
+def test_embeddings():
+    with deployed({"MODEL_NAME": "sentence-transformers/all-MiniLM-L6-v2", "TASK": "embed"}) as endpoint:
+        name = endpoint.openai.models.list().data[0].id
+        reply = endpoint.openai.embeddings.create(model=name, input=["a cat", "a kitten", "tax law"])
+        cat, kitten, law = (item.embedding for item in reply.data)
+        assert len(cat) == 384
+        assert sum(a * b for a, b in zip(cat, kitten, strict=True)) > sum(a * b for a, b in zip(cat, law, strict=True))
+
+        # Past RunPod's 1 MB for a chunk, the reply is in the result alone.
+        job_id = endpoint.submit({"route": "/v1/embeddings", "body": {"input": ["a"] * 200}})
+        assert len(endpoint.wait(job_id)["output"][0]["data"]) == 200
+        assert list(endpoint.chunks(job_id)) == []
+        assert endpoint.failure(chat())["code"] == "invalid_request"
+
+
+def test_score_and_rerank():
+    documents = ["Bananas are yellow.", "Paris is the capital of France."]
+    with deployed({"MODEL_NAME": "cross-encoder/ms-marco-MiniLM-L6-v2"}) as endpoint:
+        body = {"query": "What is the capital of France?", "documents": documents}
+        for route in ("/rerank", "/v1/rerank", "/v2/rerank"):
+            assert endpoint.output({"route": route, "body": body})["results"][0]["index"] == 1
+        pairs = {"text_1": body["query"], "text_2": documents}
+        wrong, right = endpoint.output({"openai_route": "/v1/score", "openai_input": pairs})["data"]
+        assert right["score"] > wrong["score"]

@@ -1,0 +1,145 @@
+"""The real worker behind the local endpoint, and a plain client for it."""
+
+import asyncio
+import contextlib
+import json
+import threading
+from pathlib import Path
+
+import httpx2
+import openai
+from aiohttp import web
+
+from tests.support.processes import HANDLER, Product, wait_until
+from vllm_worker.serving.local.endpoint import local_endpoint
+from vllm_worker.serving.local.worker_api import worker_environment
+
+
+@contextlib.contextmanager
+def in_thread(server):
+    """Enters an async context manager on a loop of its own."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        yield asyncio.run_coroutine_threadsafe(server.__aenter__(), loop).result()
+    finally:
+        asyncio.run_coroutine_threadsafe(server.__aexit__(None, None, None), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+@contextlib.asynccontextmanager
+async def serving(handler):
+    """Gives the URL of a loopback server that sends every request to `handler`."""
+    runner = web.ServerRunner(web.Server(handler, handler_cancellation=True), shutdown_timeout=0.1)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+    await runner.cleanup()
+
+
+class Deployed:
+    def __init__(self):
+        self.interfere = None  # an aiohttp middleware, while a test wants the job API to misbehave
+        self.pinged_ids = set()
+        self.open_polls = 0
+
+    def attach(self, url, worker):
+        self.url, self.worker = url, worker
+        self.http = httpx2.Client(base_url=url, timeout=180)
+        self.openai = openai.OpenAI(base_url=f"{url}/openai/v1", api_key="unused", max_retries=0)
+
+    def submit(self, job_input, **beside):
+        return self.http.post("/run", json={"input": job_input, **beside}).json()["id"]
+
+    def status(self, job_id):
+        return self.http.get(f"/status/{job_id}").json()
+
+    def wait(self, job_id):
+        def ended():
+            job = self.status(job_id)
+            return job["status"] not in ("IN_QUEUE", "IN_PROGRESS") and job
+
+        return wait_until(ended)
+
+    def run(self, job_input):
+        return self.wait(self.submit(job_input))
+
+    def output(self, job_input):
+        job = self.run(job_input)
+        assert job["status"] == "COMPLETED", job
+        (item,) = job["output"]
+        return item
+
+    def failure(self, job_input):
+        return failure_of(self.run(job_input))
+
+    def chunks(self, job_id):
+        while True:
+            batch = self.http.get(f"/stream/{job_id}").json()
+            yield from (chunk["output"] for chunk in batch["stream"])
+            if batch["status"] not in ("IN_QUEUE", "IN_PROGRESS"):
+                return
+
+    def engine_gauge(self, name):
+        """From vLLM's own /metrics, which callers cannot reach."""
+        socket_path = Path(self.worker.log.rpartition("server on unix:")[2].split()[0])
+        with httpx2.Client(transport=httpx2.HTTPTransport(uds=str(socket_path))) as client:
+            lines = client.get("http://engine/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
+
+
+@contextlib.contextmanager
+def deployed(env, command=HANDLER):
+    endpoint = Deployed()
+
+    @web.middleware
+    async def hook(request, handler):
+        endpoint.pinged_ids.update(request.query.get("job_id", "").split(","))
+        interfere = endpoint.interfere if request.path.startswith("/worker/") else None
+        endpoint.open_polls += "/job-take" in request.path
+        try:
+            return await (interfere(request, handler) if interfere else handler(request))
+        finally:
+            endpoint.open_polls -= "/job-take" in request.path
+
+    with (
+        in_thread(local_endpoint(middlewares=[hook])) as local,
+        Product(command, worker_environment(local.url) | {"SHUTDOWN_GRACE_PERIOD": "1"} | env) as worker,
+    ):
+        endpoint.attach(local.url, worker)
+        with endpoint.http, endpoint.openai:
+            yield endpoint
+
+
+def failure_of(job):
+    assert job["status"] == "FAILED", job
+    assert "Traceback" not in job["error"]
+    return json.loads(job["error"])
+
+
+def events_in(chunks):
+    """The data of each SSE event. Every chunk must hold whole events."""
+    events = []
+    for chunk in chunks:
+        assert chunk.endswith("\n\n")
+        texts = [line.removeprefix("data: ") for line in chunk.split("\n") if line.startswith("data: ")]
+        events += [text if text == "[DONE]" else json.loads(text) for text in texts]
+    return events
+
+
+def text_in(events):
+    choices = (choice for event in events if isinstance(event, dict) for choice in event.get("choices", ()))
+    return "".join(choice.get("text") or choice.get("delta", {}).get("content") or "" for choice in choices)
+
+
+def chat(content="Tell me a long story about a dragon.", **fields):
+    body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 12} | fields
+    return {"openai_route": "/v1/chat/completions", "openai_input": body}
+
+
+def completion(prompt="Once upon a time", **fields):
+    body = {"prompt": prompt, "temperature": 0, "max_tokens": 12} | fields
+    return {"openai_route": "/v1/completions", "openai_input": body}

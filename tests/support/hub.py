@@ -1,0 +1,79 @@
+"""A Hub on loopback that speaks enough of the protocol for the real huggingface_hub client."""
+
+import asyncio
+import hashlib
+import re
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+@dataclass
+class Repo:
+    files: dict
+    sizes: dict = field(default_factory=dict)  # claimed in place of the real ones
+    gated: bool = False
+    private: bool = False
+    revisions: tuple = ("main", COMMIT)
+
+
+class Hub:
+    token = "hf_" + "s3cret" * 6
+
+    def __init__(self):
+        self.url = None
+        self.repos = {}
+        self.requests = []
+        self.sent = []  # file, first byte, end
+        self.statuses = []  # answers for the next requests
+        self.mishaps = []  # for the next downloads of weights: "cut" or "stall"
+
+    def weight_bytes_sent(self, name):
+        """Past the header."""
+        start = 8 + int.from_bytes(next(r.files[name] for r in self.repos.values() if name in r.files)[:8], "little")
+        return sum(max(0, end - max(first, start)) for file, first, end in self.sent if file == name)
+
+    async def handle(self, request):
+        self.requests.append(request.path)
+        if self.statuses:
+            return web.Response(status=self.statuses.pop(0))
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", request.path)
+        match = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", request.path)
+        repo_id = match and next((name for name in self.repos if name.lower() == match[1].lower()), None)
+        repo, offered = self.repos.get(repo_id), request.headers.get("Authorization")
+        allowed = offered == f"Bearer {self.token}"
+        if repo is None or (repo.private and not allowed):
+            return _error(404 if offered else 401, "RepoNotFound")
+        if (match[2] or "main") not in repo.revisions:
+            return _error(404, "RevisionNotFound")
+        sizes = {name: len(content) for name, content in repo.files.items()} | repo.sizes
+        if listing:
+            siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
+            return web.json_response({"id": repo_id, "sha": COMMIT, "siblings": siblings})
+        if repo.gated and not allowed:
+            return _error(403 if offered else 401, "GatedRepo")
+        return await self._send(request, match[3], repo.files[match[3]])
+
+    async def _send(self, request, name, content):
+        span = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", "bytes=0-"))
+        first, end = int(span[1]), min(len(content), int(span[2] or len(content)) + 1)
+        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        response = web.StreamResponse(status=206 if "Range" in request.headers else 200, headers=headers)
+        response.content_length = end - first
+        await response.prepare(request)
+        if request.method == "HEAD":
+            return response
+        mishap = self.mishaps.pop(0) if self.mishaps and name.endswith(".safetensors") and not span[2] else None
+        end = (first + end) // 2 if mishap else end
+        await response.write(content[first:end])
+        self.sent.append((name, first, end))
+        if mishap:
+            await asyncio.sleep(0.2 if mishap == "cut" else 3600)
+            request.transport.close()
+        return response
+
+
+def _error(status, code):
+    return web.Response(status=status, headers={"X-Error-Code": code})

@@ -1,0 +1,79 @@
+"""Dimensions of well-known models, and small files in their formats."""
+
+import json
+import math
+import struct
+
+from vllm_worker.config.deployment import read_deployment
+from vllm_worker.config.schema import WITHOUT_ENGINE
+from vllm_worker.fit.case import Case
+from vllm_worker.fit.hardware import Card, empty_cards
+from vllm_worker.model.parts import find_parts
+from vllm_worker.units import GIB
+
+
+def llama(layers, hidden, ffn, heads, kv_heads, vocab, context, **more):
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": ffn,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        "max_position_embeddings": context,
+        "torch_dtype": "bfloat16",
+    } | more
+
+
+AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4}}
+LLAMA3_70B = llama(80, 8192, 28672, 64, 8, 128256, 8192)
+LLAMA3_8B = llama(32, 4096, 14336, 32, 8, 128256, 8192)
+LLAMA31_8B = LLAMA3_8B | {"max_position_embeddings": 131072}
+LLAMA2_7B = llama(32, 4096, 11008, 32, 32, 32000, 4096, torch_dtype="float16")
+TINY = llama(2, 64, 128, 2, 2, 1000, 2048)
+
+_BYTES = {"F32": 4, "BF16": 2, "I32": 4, "F8_E4M3": 1}
+
+
+def safetensors_header(tensors):
+    """`tensors` maps a name to its dtype and shape. Gives the header, and the length of the data after it."""
+    entries, offset = {}, 0
+    for name, (dtype, shape) in tensors.items():
+        size = math.prod(shape) * _BYTES[dtype]
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + size]}
+        offset += size
+    header = json.dumps(entries).encode()
+    return struct.pack("<Q", len(header)) + header, offset
+
+
+def safetensors(tensors, fill=b"\x01"):
+    header, size = safetensors_header(tensors)
+    return header + (fill * size)[:size]
+
+
+def repo_files(config=TINY, **more):
+    return {
+        "config.json": json.dumps(config).encode(),
+        "tokenizer.json": b"{}",
+        "model.safetensors": safetensors({"model.embed_tokens.weight": ("BF16", [1000, 64])}),
+    } | more
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def card(size_gib, count=1, capability=8.6):
+    return empty_cards(Card("GPU", size_gib, capability), count)
+
+
+def case_for(folder, config, checkpoint_gib, hardware, schema=WITHOUT_ENGINE, **env):
+    (folder / "config.json").write_text(json.dumps(config))
+    deployment = read_deployment({"MODEL_NAME": str(folder)} | env, schema)
+    parts = find_parts(deployment, planning_only=True, size_bytes=int(checkpoint_gib * GIB))
+    return Case.of(deployment, parts.metadata, hardware, schema)
