@@ -94,7 +94,7 @@ def test_a_disconnect_aborts_the_request(server):
 def test_a_crash_is_survived_and_counted(server):
     ask = {"model": "m", "prompt": "Hi", "max_tokens": 60, "temperature": 0, "extra_body": SLOW}
     stream = server.openai.completions.create(**ask, stream=True, stream_options={"include_usage": True})
-    doomed = server.openai.completions.create(**ask, stream=True, n=2)
+    doomed = server.openai.completions.create(**ask | {"temperature": 1}, stream=True, n=2)
     next(stream), next(doomed)
     server.engine_core().kill()
     with pytest.raises(openai.APIError, match="SIGKILL"):

@@ -20,6 +20,7 @@ WEATHER = {
     "type": "function",
     "function": {
         "name": "weather",
+        "strict": True,
         "parameters": {
             "type": "object",
             "properties": {"city": {"enum": ["Paris", "Rome"]}},
@@ -180,7 +181,7 @@ def test_openai_client(endpoint):
 
 
 def test_openai_tool_call_and_json_schema(endpoint):
-    ask = {"model": SMOLLM2, "messages": HELLO, "max_tokens": 40, "temperature": 0}
+    ask = {"model": SMOLLM2, "messages": HELLO, "max_tokens": 80, "temperature": 0}
     tools = {"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "weather"}}}
     schema = {"type": "json_schema", "json_schema": {"name": "w", "schema": WEATHER["function"]["parameters"]}}
     (call,) = endpoint.openai.chat.completions.create(**ask, **tools).choices[0].message.tool_calls

@@ -66,7 +66,7 @@ def test_other_output_settings_and_then_sigkill_of_the_worker(one_layer):
         assert (
             events_in(endpoint.chunks(endpoint.submit({"prompt": "a", "max_tokens": 3, "stream": 1})))[-1] == "[DONE]"
         )
-        assert endpoint.failure(completion(max_tokens=400, ignore_eos=True, logprobs=3))["code"] == "result_too_large"
+        assert endpoint.failure({"route": "/tokenize", "body": {"prompt": " a" * 6000}})["code"] == "result_too_large"
         assert endpoint.failure(completion(**ENDLESS))["code"] == "request_timeout"
         family = endpoint.worker.family()
         endpoint.worker.process.kill()

@@ -71,8 +71,8 @@ def test_streams_go_on_as_if_nothing_had_happened(endpoint, victim, how, diagnos
 
 
 def test_a_stop_string_that_spans_an_out_of_memory_error_is_honoured(endpoint, tmp_path):
-    tokens = endpoint.output(completion(max_tokens=30, logprobs=0))["choices"][0]["logprobs"]["tokens"]
-    job = completion(max_tokens=30, stop="".join(tokens[18:23]))
+    before, after = (endpoint.output(chat(max_tokens=n))["choices"][0]["message"]["content"] for n in (18, 23))
+    job = chat(max_tokens=30, stop=after.removeprefix(before))
     whole = endpoint.output(job)
     fault = {"fault": "oom", "after": 21, "once": str(tmp_path / "fired")}
     events = events_in(endpoint.chunks(endpoint.submit(with_fields(job, vllm_xargs=fault, **WITH_USAGE))))

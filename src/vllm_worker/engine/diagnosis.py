@@ -61,11 +61,10 @@ def diagnose_log(text: str, options: Mapping[str, Any] | None = None) -> Failure
 
 
 def diagnose_death(evidence: Evidence, options: Mapping[str, Any]) -> Failure:
-    killed = -signal.SIGKILL in evidence.exit_codes or not evidence.exit_codes
     found = (_while_serving if evidence.was_ready else _while_starting)(evidence, options)
     if found and found.code != "engine_dead":
         return found
-    if evidence.oom_killed and (killed or not evidence.was_ready):
+    if evidence.oom_killed:  # SIGKILL alone proves nothing
         return _failure(rules.HOST_OOM, options)
     return _plain_death(evidence)
 

@@ -27,7 +27,7 @@ from vllm_worker.logs import log
 _TICK_S = 0.25
 _IDLE_FORK_TIMEOUT_S = 45  # a fork that deadlocked neither prints nor computes
 _QUIET_BEFORE_LOOKING_S = 15  # reading every process's CPU time would slow a healthy start
-_CPU_STEP_PATIENCE = 10  # on a CPU, one step of a long prefill can take minutes
+_PATIENCE_FACTOR = 10
 _LAST_WORDS_S = 2
 _TEARDOWN_S = 30
 
@@ -106,11 +106,13 @@ class EngineProcess:
 
     async def watch(self, has_work: Callable[[], bool], stall_timeout_s: float, *, on_cpu: bool) -> None:
         """Returns when the engine is down or hung."""
+        process_count = len(self._family())
         while not self.down.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.down.wait(), _TICK_S)
-            patient = on_cpu and self._silent_s > 0 and self._computes()
-            self._silent_s = self._silent_s + _TICK_S / (_CPU_STEP_PATIENCE if patient else 1) if has_work() else 0
+            # One step can rightly take minutes: a long prefill on a CPU, or a kernel that a new process compiles.
+            patient = self._silent_s > 0 and (on_cpu or len(self._family()) > process_count) and self._computes()
+            self._silent_s = self._silent_s + _TICK_S / (_PATIENCE_FACTOR if patient else 1) if has_work() else 0
             if self._silent_s > stall_timeout_s + _TICK_S:
                 self._stall = diagnosis.hung(stall_timeout_s, self._options)
                 self.down.set()
@@ -184,10 +186,16 @@ class EngineProcess:
                 errors.append(json.loads(line))
         return errors
 
+    def _family(self) -> list[psutil.Process]:
+        try:
+            root = psutil.Process(self._server.pid)
+            return [root, *root.children(recursive=True)]
+        except psutil.Error:
+            return []
+
     def _computes(self) -> bool:
         """Whether the engine's processes used the CPU since the last call."""
         before = self._cpu_s
         with contextlib.suppress(psutil.Error):
-            root = psutil.Process(self._server.pid)
-            self._cpu_s = sum(sum(process.cpu_times()[:2]) for process in (root, *root.children(recursive=True)))
+            self._cpu_s = sum(sum(process.cpu_times()[:2]) for process in self._family())
         return abs(self._cpu_s - before) > _TICK_S / 10

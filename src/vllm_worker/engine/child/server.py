@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import importlib
 import json
-import multiprocessing
+import multiprocessing.connection
 import os
 import sys
 import traceback
@@ -82,9 +82,12 @@ async def _run(events: int, args: argparse.Namespace) -> None:
         extend_generate(engine)
         sock.listen(2048)  # the worker's first request now waits for the app, so nobody has to poll
         evidence.send(events, "listening", **await _facts(engine))
-        pulse = asyncio.create_task(_pulse(events, engine))
-        await build_and_serve(engine, address, sock, args)
-        pulse.cancel()
+        children = multiprocessing.active_children()
+        serving = asyncio.create_task(build_and_serve(engine, address, sock, args))
+        await _pulse(events, engine, serving)
+        if serving.done():
+            serving.result()
+        evidence.send(events, "core_died", codes=await _exit_codes(children))
         _exit()
 
 
@@ -98,14 +101,21 @@ async def _facts(engine: Any) -> dict[str, Any]:
     }
 
 
-async def _pulse(events: int, engine: Any) -> None:
+async def _pulse(events: int, engine: Any, serving: "asyncio.Task[Any]") -> None:
     """EngineCore answers calls only between steps, so an answer proves that its loop turns, even in a long prefill."""
-    children = multiprocessing.active_children()
     call = asyncio.ensure_future(engine.is_sleeping())
-    while not engine.errored:
+    while not (engine.errored or serving.done()):
         await asyncio.sleep(_PULSE_INTERVAL_S)
         if call.done() and not engine.errored:
             evidence.send(events, "pulse")
             call = asyncio.ensure_future(engine.is_sleeping())
-    evidence.send(events, "core_died", codes=[child.exitcode for child in children if child.exitcode])
-    _exit()
+
+
+async def _exit_codes(children: list[Any]) -> list[int]:
+    """Of those that have ended. One of vLLM's threads may be reaping them at this very moment."""
+    ended = [child for child in children if multiprocessing.connection.wait([child.sentinel], timeout=0)]
+    for _ in range(100):
+        if all(child.exitcode is not None for child in ended):
+            break
+        await asyncio.sleep(0.01)
+    return [child.exitcode for child in ended if child.exitcode]
