@@ -119,7 +119,7 @@ class _Reader:
         known = self._known()
         for name in sorted(env.keys() - known):
             bare = name.removeprefix("VLLM_")
-            guess = bare if bare in known - {"PORT"} else closest(name, known, cutoff=0.9)
+            guess = bare if bare in known - {"PORT"} else closest(name, known, cutoff=0.87)
             if guess and not is_reserved(name.lower()):
                 self.notes.append(f"{quoted(name)} is not a setting. Did you mean {guess}?")
 

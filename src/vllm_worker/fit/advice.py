@@ -73,7 +73,7 @@ def _settings(case: Case) -> Iterator[WayOut]:
     if on_gpu and case.options.get("gpu_memory_utilization", DEFAULT_UTILIZATION) < 0.95:
         candidates.append({"gpu_memory_utilization": 0.95})  # what older workers used
     if on_gpu:
-        candidates.append({"kv_cache_dtype": "fp8"})
+        candidates += [{"kv_cache_dtype": "fp8"}, {"enforce_eager": True}]
     if on_gpu and not case.metadata.checkpoint.quantization:
         candidates.append({"quantization": "fp8"})
     found = False

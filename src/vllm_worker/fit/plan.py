@@ -43,7 +43,7 @@ def context_floor(case: Case) -> int:
 
 
 def make_plan(case: Case) -> Plan:
-    """A failure's fix is still bare here; `advice.with_ways_out` completes it."""
+    """A failure's fix is still bare here; `advice.advised_plan` completes it."""
     try:
         choices = choose(case)
         options, notes, failure = choices.options, choices.notes, None

@@ -71,7 +71,7 @@ def pool_rows(plans: list[PoolPlan]) -> list[str]:
     rows = [f"{'pool':<14}{'GPUs':>4}{'$/hour':>8}  {'verdict':<13}{'context':>8}  memory of one GPU"]
     for found in plans:
         price, plan = found.pool.usd_per_hour(found.count), found.plan
-        context = "-" if plan.failure else f"{plan.max_model_len:,}"
+        context = "-" if plan.failure else f"{plan.max_model_len:,}" if plan.max_model_len else "?"
         rows.append(
             f"{found.pool.id:<14}{found.count:>4}{f'{price:.2f}' if price else '?':>8}  {_VERDICTS[plan.verdict]:<13}"
             f"{context:>8}  {bar(plan, found.pool.hardware().total_bytes, 28)}"

@@ -40,9 +40,10 @@ async def inline_media(body: Body, deployment: Deployment) -> None:
         return
     if len(slots) > _MAX_URLS:
         raise invalid_request(f"The request has more than {_MAX_URLS} media URLs.", "Split the request.")
-    guard = None if deployment.settings.allow_private_media_urls else _public_socket
+    guard = _Guard()
+    make_socket = None if deployment.settings.allow_private_media_urls else guard.public_socket
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(socket_factory=guard, limit=8),
+        connector=aiohttp.TCPConnector(socket_factory=make_socket, limit=8),
         timeout=_TIMEOUT,
         headers={"User-Agent": f"vllm-worker/{__version__}"},
     ) as session:
@@ -52,7 +53,7 @@ async def inline_media(body: Body, deployment: Deployment) -> None:
                 for slot in slots:
                     group.create_task(fetcher.fill(slot))
         except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+            raise guard.refusal or errors.exceptions[0] from None
 
 
 def _slots(node: Any) -> Iterator[_Slot]:
@@ -99,12 +100,16 @@ def is_public(address_text: str) -> bool:
     return address.is_global and not address.is_multicast
 
 
-def _public_socket(address_info: aiohttp.AddrInfoType) -> socket.socket:
-    family, kind, protocol, _, address = address_info
-    if not is_public(str(address[0])):
+class _Guard:
+    refusal: Failure | None = None  # kept here, as aiohttp passes on only an OSError
+
+    def public_socket(self, address_info: aiohttp.AddrInfoType) -> socket.socket:
+        family, kind, protocol, _, address = address_info
+        if is_public(str(address[0])):
+            return socket.socket(family, kind, protocol)
         fix = f"{_INLINE} ALLOW_PRIVATE_MEDIA_URLS=true on the endpoint lifts this."
-        raise invalid_request("A media URL leads to a private, loopback or link-local address.", fix)
-    return socket.socket(family, kind, protocol)
+        self.refusal = invalid_request("A media URL leads to a private, loopback or link-local address.", fix)
+        raise PermissionError
 
 
 @dataclass

@@ -73,9 +73,9 @@ def _guess(shape: Shape | None, quantization: Quantization | None) -> Weights:
 
 
 def quantized_weights(shape: Shape | None, parameters: int, bits: int, *, guessed: bool) -> Weights:
-    """Embeddings stay as they are. Scales add about a quarter of a bit to a 4-bit value."""
+    """Embeddings stay as they are. A group of 128 values below 8 bits shares a 16-bit scale and a zero point."""
     embedding_values = min(parameters, shape.vocab * shape.hidden * (1 if shape.tied_head else 2)) if shape else 0
-    packed_bits = bits + 0.25 if bits < 8 else bits
+    packed_bits = bits + (16 + bits) / 128 if bits < 8 else bits
     return Weights(embedding_values, int((parameters - embedding_values) * packed_bits / 8), guessed=guessed)
 
 

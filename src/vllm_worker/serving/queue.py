@@ -108,8 +108,6 @@ class Dispatcher:
 
 async def _pause_after(error: Exception, what: str) -> None:
     if not isinstance(error, TimeoutError):
-        status = getattr(error, "status", None)
-        log.warning(
-            "%s failed (%s).", what, f"HTTP {status}" if status else type(error).__name__
-        )  # its text has the URL
+        status = getattr(error, "status", None)  # not its text, which has the URL
+        log.warning("%s failed (%s).", what, f"HTTP {status}" if status else type(error).__name__)
         await asyncio.sleep(5 if status == 429 else 0.5)

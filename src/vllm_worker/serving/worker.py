@@ -21,6 +21,7 @@ from vllm_worker.logs import log, log_bug
 
 _TYPICAL_REQUEST_TOKENS = 2048
 _CONCURRENCY_WITHOUT_CACHE = 30
+_MOST_CONCURRENCY = 128  # the SDK's heartbeat names every job in its URL, and servers often stop at 8 KB
 _LAST_UPLOADS_S = 5
 
 
@@ -29,7 +30,7 @@ def concurrency_for(facts: Facts) -> int:
     if not (facts.generates and facts.kv_tokens):
         return _CONCURRENCY_WITHOUT_CACHE
     held = facts.kv_tokens // min(facts.max_model_len, _TYPICAL_REQUEST_TOKENS)
-    return max(min(held, facts.max_num_seqs, 256), 4)
+    return max(min(held, facts.max_num_seqs, _MOST_CONCURRENCY), 4)
 
 
 class Worker:

@@ -29,7 +29,8 @@ async def local_endpoint(port: int = 0, middlewares: Iterable[Middleware] = ()) 
     board = Board()
     app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[*middlewares, _report_failures])
     app.add_routes([*WorkerApi(board).routes(), *ClientApi(board).routes()])
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.2)
+    # A heartbeat names every job in its URL.
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.2, max_line_size=2**17)
     await runner.setup()
     sweeping = asyncio.create_task(_sweep(board))
     try:

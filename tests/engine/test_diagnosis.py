@@ -1,0 +1,119 @@
+import json
+import signal
+
+import pytest
+from hypothesis import given
+
+from tests.support.processes import cli
+from tests.support.strategies import text_of
+from vllm_worker.engine.diagnosis import Evidence, diagnose_death, diagnose_log
+
+OOM = (
+    "CUDA out of memory. Tried to allocate 1.50 GiB. GPU 0 has a total capacity of 23.52 GiB "
+    "of which 100.00 MiB is free."
+)
+AFTERMATH = "\nvllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue. See stack trace (above)"
+
+# The words that vLLM, torch, NCCL and the Hub client raise, with made-up figures.
+LOGS = [
+    (f"torch.OutOfMemoryError: {OOM}", "gpu_out_of_memory", "1536 MiB with 100 MiB of 23.52 GiB free"),
+    (f"in load_model\ntorch.OutOfMemoryError: {OOM}", "gpu_out_of_memory", "QUANTIZATION=fp8"),
+    ("RuntimeError: CUDA error: out of memory", "gpu_out_of_memory", "GPU_MEMORY_UTILIZATION=0.88"),
+    ("RuntimeError: DefaultCPUAllocator: can't allocate memory", "host_out_of_memory", "MAX_NUM_SEQS=64"),
+    ("NCCL error: Error while creating shared memory segment /dev/shm/nccl-a", "host_out_of_memory", "--shm-size"),
+    ("RuntimeError: CUDA error: an illegal memory access was encountered", "gpu_fault", "ENFORCE_EAGER=true"),
+    ("RuntimeError: NCCL error: unhandled system error", "gpu_fault", "NCCL_P2P_DISABLE=1"),
+    ("TimeoutError: RPC call to execute_model timed out.", "engine_hung", "ENFORCE_EAGER=true"),
+    ("Worker proc VllmWorker-0 died unexpectedly, shutting down executor.", "engine_dead", "Retry"),
+    (
+        "ValueError: The model's max seq len (9000) is larger than the maximum number of tokens that can be stored\n"
+        "in KV cache (7000).",
+        "context_does_not_fit",
+        "MAX_MODEL_LEN=7000",
+    ),
+    (
+        "ValueError: To serve at least one request with the model's max seq len (9000), (2.0 GiB KV cache is needed, "
+        "which is larger than the available KV cache memory (1.0 GiB). Based on the available memory, the estimated "
+        "maximum model length is 4496.",
+        "context_does_not_fit",
+        "MAX_MODEL_LEN=4496",
+    ),
+    ("ValueError: No available memory for the cache blocks.", "model_does_not_fit", "4-bit"),
+    (
+        "ValueError: Free memory on device cuda:0 (10.0/20.0 GiB) on startup is less than desired GPU memory",
+        "gpu_unavailable",
+        "GPU_MEMORY_UTILIZATION=0.48",
+    ),
+    ("RuntimeError: The NVIDIA driver on your system is too old", "gpu_unavailable", "-cu129"),
+    ("OSError: [Errno 28] No space left on device", "disk_full", "container disk"),
+    ("OSError: You are trying to access a gated repo.", "model_gated", "HF_TOKEN"),
+    ("RevisionNotFoundError: 404 Client Error.", "revision_not_found", "MODEL_REVISION"),
+    ("RepositoryNotFoundError: 401 Client Error.", "model_not_found", "MODEL_NAME"),
+    ("HfHubHTTPError: 503 Server Error", "download_failed", "Retry"),
+    ("ValueError: Model architectures ['New'] are not supported for now.", "unsupported_model", "VLLM_VERSION"),
+    ("ValueError: Cannot find the config file for awq", "quantization_mismatch", "Unset QUANTIZATION"),
+    ("vllm serve: error: argument --max-loras: invalid int value: 'x'", "invalid_config", "Correct MAX_LORAS"),
+]
+
+
+@pytest.mark.parametrize("prefix", ["", "\x1b[1;36m(EngineCore pid=7)\x1b[0m ERROR 01-02 03:04:05 [core.py:1] "])
+@pytest.mark.parametrize(("text", "code", "words"), LOGS, ids=[code for _, code, _ in LOGS])
+def test_the_first_cause_is_found_under_its_aftermath(prefix, text, code, words):
+    failure = diagnose_log("\n".join(prefix + line for line in (text + AFTERMATH).splitlines()))
+    assert failure.code == code
+    assert words in str(failure)
+
+
+def test_a_logged_prompt_is_no_cause():
+    assert diagnose_log(f"INFO 01-02 03:04:05 [logger.py:1] Received request 1: prompt: '{OOM}'") is None
+
+
+def raised(types, message):
+    return [{"chain": [{"types": types, "message": message}], "functions": []}]
+
+
+@pytest.mark.parametrize(
+    ("evidence", "code"),
+    [
+        ({"errors": raised(["OutOfMemoryError", "RuntimeError"], OOM)}, "gpu_out_of_memory"),
+        ({"errors": raised(["AcceleratorError", "RuntimeError"], "CUDA error: misaligned address")}, "gpu_fault"),
+        ({"errors": raised(["TimeoutError", "OSError"], "RPC call to sample_tokens timed out.")}, "engine_hung"),
+        ({"errors": raised(["MemoryError"], "")}, "host_out_of_memory"),
+        ({"exit_codes": [-signal.SIGKILL], "oom_killed": True}, "host_out_of_memory"),
+        ({"exit_codes": [-signal.SIGKILL]}, "engine_dead"),
+        ({"exit_codes": [-signal.SIGABRT], "output": ["  what():  CUDA error: device-side assert"]}, "gpu_fault"),
+    ],
+)
+def test_kinds_of_death_are_told_apart(evidence, code):
+    assert diagnose_death(Evidence(was_ready=True, **evidence), {}).code == code
+
+
+def test_a_signal_is_named():
+    assert diagnose_death(Evidence(was_ready=True, exit_codes=[-signal.SIGFPE]), {}).details == {"signal": "SIGFPE"}
+
+
+HOSTILE = text_of("\n", " ", "(1/0 GiB)", "..", "{how}", "9" * 30, *(text for text, _, _ in LOGS))
+
+
+@given(HOSTILE)
+def test_fuzz_a_requests_words_never_steer_the_diagnosis_or_reach_a_caller(words):
+    for errors in (raised(["ValueError"], words), raised(["RuntimeError"], f"Bad value: {words}")):
+        evidence = Evidence(was_ready=True, errors=errors, output=words.split("\n"), exit_codes=[1])
+        assert diagnose_death(evidence, {}).message == f"The engine died of {errors[0]['chain'][0]['types'][0]}."
+
+
+@given(HOSTILE)
+def test_fuzz_any_log_gives_a_failure_or_none(text):
+    failure = diagnose_log(text)
+    assert failure is None or json.loads(failure.to_json())["fix"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_command_reads_a_file(tmp_path, encoding):
+    (tmp_path / "log").write_text(OOM + AFTERMATH, encoding, newline="\r\n")
+    assert json.loads(cli("diagnose", str(tmp_path / "log"), "--json").stdout)["details"]["requested_mib"] == 1536
+
+
+def test_the_command_reads_standard_input_and_admits_when_it_finds_nothing():
+    assert cli("diagnose", "-", stdin=OOM).stdout.startswith("gpu_out_of_memory: ")
+    assert cli("diagnose", "-", stdin="All is well.").returncode == 1

@@ -1,0 +1,119 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.strategies import json_values, text_of
+from vllm_worker.config.settings import Settings
+from vllm_worker.failures import Failure, Fault
+from vllm_worker.jobs import parameters, routes
+from vllm_worker.jobs.limits import check_limits
+from vllm_worker.jobs.shapes import read_job
+
+HELLO = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.mark.parametrize(
+    ("job_input", "route", "body"),
+    [
+        ({"prompt": "Hi", "stream": "false"}, routes.COMPLETIONS, {"prompt": "Hi", "stream": False}),
+        ({"messages": "Hi", "stream": "True"}, routes.COMPLETIONS, {"prompt": "Hi", "stream": True}),
+        ({"prompt": "Hi", "messages": [], "stop": None}, routes.COMPLETIONS, {"prompt": "Hi", "stream": False}),
+        ({"prompt": "Lost", "messages": HELLO}, routes.CHAT, {"messages": HELLO, "stream": False}),
+        ({"prompt": "Hi", "apply_chat_template": "yes"}, routes.CHAT, {"messages": HELLO, "stream": False}),
+        ({"openai_input": {"messages": HELLO}}, routes.CHAT, {"messages": HELLO}),
+        ({"openai_route": " /openai/v1/Models/ ", "openai_input": {}}, "/v1/models", None),
+        ({"route": "v1/tokenize", "method": "post", "body": {"prompt": "Hi"}}, "/tokenize", {"prompt": "Hi"}),
+    ],
+)
+def test_shapes(job_input, route, body):
+    call = read_job(job_input)
+    assert (call.route, call.body) == (route, body)
+
+
+def test_a_parameter_that_loses_is_named():
+    call = read_job({"prompt": "Hi", "max_tokens": 1, "sampling_params": {"max_tokens": 2}})
+    assert (call.body["max_tokens"], call.warnings) == (2, ("sampling_params.max_tokens overrides max_tokens.",))
+
+
+@pytest.mark.parametrize(
+    "job_input",
+    [
+        *({"route": route} for route in ("/sleep", "/v1/load_lora_adapter", "/v1/models?x", "//host/v1/models")),
+        {"route": "/v1/models", "method": "DELETE"},
+    ],
+)
+def test_only_listed_routes_are_served(job_input):
+    with pytest.raises(Failure, match="route_not_allowed"):
+        read_job(job_input)
+
+
+@pytest.mark.parametrize(
+    ("given_names", "vllm_names"),
+    [
+        ({"max_new_tokens": 5, "stop_sequences": ["a"]}, {"max_tokens": 5, "stop": ["a"]}),
+        ({"do_sample": False}, {"temperature": 0}),
+        ({"guided_regex": "a+"}, {"structured_outputs": {"regex": "a+"}}),
+        ({"logprobs": True, "top_logprobs": 2}, {"logprobs": 2}),
+    ],
+)
+def test_old_spellings(schema, given_names, vllm_names):
+    assert (
+        parameters.translate(routes.COMPLETIONS, given_names, schema.request_fields[routes.COMPLETIONS]) == vllm_names
+    )
+
+
+@pytest.mark.parametrize(("body", "param"), [({"best_of": 3}, "best_of"), ({"n": 1, "num_return_sequences": 2}, "n")])
+def test_what_cannot_be_honoured_is_refused_by_name(schema, body, param):
+    with pytest.raises(Failure) as raised:
+        parameters.translate(routes.COMPLETIONS, body, schema.request_fields[routes.COMPLETIONS])
+    assert raised.value.param == param
+
+
+def nested(depth):
+    return {"a": nested(depth - 1)} if depth else 1
+
+
+@pytest.mark.parametrize(
+    ("at_the_limit", "past_it", "words"),
+    [
+        (nested(100), nested(101), "100 levels"),
+        ({"n": 128}, {"n": "129"}, "MAX_CHOICES"),
+        ({"prompt": ["a"] * 1024, "n": 2}, {"prompt": ["a"] * 1025, "n": 2}, "MAX_PROMPTS"),
+        ({"input": [1] * 5000}, {"documents": ["a"] * 2049}, "MAX_PROMPTS"),
+        ({"a": "x" * 19_992}, {"a": "x" * 19_993}, "MAX_REQUEST_BYTES"),
+        ({"prompt": "\U0001f642"}, {"prompt": "\ud83d"}, "lone surrogate"),
+        ({"vllm_xargs": {"a": 1}}, {"vllm_xargs": {"vllm_worker_pace_s": 9}}, "reserved"),
+    ],
+    ids=range(7),
+)
+def test_limits(at_the_limit, past_it, words):
+    settings = Settings(max_request_bytes=20_000)
+    check_limits(at_the_limit, settings, input_is_batch=True)
+    with pytest.raises(Failure, match=words):
+        check_limits(past_it, settings, input_is_batch=True)
+
+
+KEYS = """prompt messages sampling_params stream apply_chat_template openai_route openai_input route body method n
+best_of logprobs guided_json do_sample vllm_xargs""".split()  # noqa: SIM905
+VALUES = json_values(KEYS, ["/v1/completions", "/v1/models", "POST", "true"])
+
+
+@given(VALUES | st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=5))
+def test_fuzz_any_input_is_a_call_or_the_requests_fault(schema, job_input):
+    try:
+        call = read_job(job_input)
+        check_limits(call.body or {}, Settings(), input_is_batch=True)
+        if call.plain:
+            parameters.translate(call.route, call.body, schema.request_fields[call.route])
+    except Failure as failure:
+        assert failure.fault is Fault.REQUEST
+    else:
+        assert call.route in routes.METHODS
+
+
+@given(text_of("/", "v1", "openai", "models", "metrics", "..", "?", " "))
+def test_fuzz_no_text_of_a_caller_reaches_a_url(typed):
+    try:
+        assert routes.allowed_route(typed) in routes.METHODS
+    except Failure as failure:
+        assert failure.code == "route_not_allowed"

@@ -1,0 +1,89 @@
+"""Only loopback servers of the tests' own are ever contacted. Other addresses are judged as text."""
+
+import pytest
+from aiohttp import web
+
+from tests.support.endpoint import serving
+from vllm_worker.config.deployment import read_deployment
+from vllm_worker.config.schema import WITHOUT_ENGINE
+from vllm_worker.failures import Failure
+from vllm_worker.jobs.media import inline_media, is_public
+
+ALLOWED = {"ALLOW_PRIVATE_MEDIA_URLS": "true"}
+INLINED = "data:image/png;base64,cG5n"
+PARTS = [
+    lambda url: {"type": "image_url", "image_url": {"url": url}},
+    lambda url: {"type": "input_image", "image_url": url},
+    lambda url: {"type": "video_url", "video_url": {"url": url}},
+    lambda url: {"type": "image", "source": {"type": "url", "url": url}},
+]
+
+
+@pytest.fixture
+def asked():
+    return []
+
+
+@pytest.fixture
+async def server(asked):
+    async def handle(request):
+        asked.append(request.path)
+        status = {"/moved": 302, "/gone": 404}.get(request.path, 200)
+        return web.Response(status=status, body=b"png", headers={"Content-Type": "image/png", "Location": "/a.png"})
+
+    async with serving(handle) as url:
+        yield url
+
+
+async def inlined(part, **env):
+    body = {"messages": [{"role": "user", "content": [part]}]}
+    await inline_media(body, read_deployment({"MODEL_NAME": "org/model"} | env, WITHOUT_ENGINE))
+    return body["messages"][0]["content"][0]
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "[::ffff:127.0.0.1]"])
+async def test_a_private_address_is_refused_before_it_is_contacted(server, asked, part, host):
+    with pytest.raises(Failure, match="private, loopback or link-local"):
+        await inlined(part(server.replace("127.0.0.1", host)))
+    assert asked == []
+
+
+@pytest.mark.parametrize("part", PARTS)
+async def test_a_public_address_is_fetched_and_inline_media_is_left_alone(server, monkeypatch, part):
+    monkeypatch.setattr("vllm_worker.jobs.media.is_public", lambda address: address == "127.0.0.1")
+    assert await inlined(part(f"{server}/a.png")) == await inlined(part(INLINED)) == part(INLINED)
+
+
+@pytest.mark.parametrize(
+    ("path", "env", "words"),
+    [
+        ("/moved", {}, "redirects"),
+        ("/gone?signature=secret", {}, "HTTP 404"),
+        ("/large", {"MAX_MEDIA_BYTES": "2"}, "MAX_MEDIA_BYTES"),
+        ("/other", {"ALLOWED_MEDIA_DOMAINS": "images.example"}, "ALLOWED_MEDIA_DOMAINS"),
+    ],
+)
+async def test_what_is_refused_even_from_an_allowed_address(server, asked, path, env, words):
+    with pytest.raises(Failure, match=words) as raised:
+        await inlined(PARTS[0](server + path), **ALLOWED, **env)
+    assert "/a.png" not in asked
+    assert "secret" not in raised.value.to_json()
+
+
+@pytest.mark.parametrize("scheme", ["file://", " FILE://", ""])
+async def test_local_files_are_refused(tmp_path, scheme):
+    with pytest.raises(Failure, match="Local files are refused"):
+        await inlined(PARTS[0](f"{scheme}{tmp_path}/a.png"), **ALLOWED)
+
+
+async def test_a_tools_arguments_are_not_media(server):
+    call = {"type": "tool_use", "input": {"image_url": server}}
+    assert (await inlined(call))["input"] == {"image_url": server}
+
+
+def test_which_addresses_are_public():
+    private = "0.0.0.0 10.1.2.3 100.64.0.1 169.254.1.1 172.16.0.1 192.168.0.1 224.0.0.1 ::1 fe80::1%eth0 fd00::1"
+    in_disguise = "::ffff:10.0.0.1 64:ff9b::a00:1 2002:a00:1:: ::10.0.0.1"
+    assert [address for address in f"{private} {in_disguise}".split() if is_public(address)] == []
+    assert all(map(is_public, ["93.184.216.34", "2606:2800::1", "64:ff9b::5db8:d822"]))

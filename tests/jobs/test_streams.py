@@ -1,0 +1,139 @@
+import itertools
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.endpoint import chat, events_in, text_in
+from vllm_worker.config.settings import Settings
+from vllm_worker.engine.extras import RESUME_TOKEN_IDS
+from vllm_worker.failures import Failure
+from vllm_worker.jobs import replies, routes
+from vllm_worker.jobs.continuation import Continuation, DivergedError
+from vllm_worker.jobs.merge import merged
+from vllm_worker.jobs.output import MAX_CHUNK_BYTES, JobOutput
+from vllm_worker.jobs.shapes import read_job
+from vllm_worker.jobs.sse import Event, Parser
+
+
+def delta(index=0, reply_id="first", token_ids=None, finish_reason=None, **fields):
+    choice = {"index": index, "delta": fields, "token_ids": token_ids, "finish_reason": finish_reason}
+    return Event({"id": reply_id, "choices": [choice]})
+
+
+def cut(sequence, places):
+    bounds = [0, *sorted(place % (len(sequence) + 1) for place in places), len(sequence)]
+    return [sequence[start:end] for start, end in itertools.pairwise(bounds)]
+
+
+PLACES = st.lists(st.integers(0, 1000), max_size=8)
+
+
+@given(st.lists(st.tuples(st.text(), st.sampled_from([None, "ping"]))), PLACES, st.sampled_from([b"\n", b"\r\n"]))
+def test_fuzz_events_survive_any_split(pieces, places, newline):
+    events = [*(Event({"text": text}, name) for text, name in pieces), Event(None)]
+    wire, parser = b": comment\n\n".join(event.encode() for event in events).replace(b"\n", newline), Parser()
+    assert [event for chunk in cut(wire, places) for event in parser.feed(chunk)] == events
+
+
+@given(st.lists(st.sampled_from([b"data:", b"event:", b"\n", b"\n\n", b"{}", b"[1]", b"\xff"]) | st.binary(max_size=3)))
+def test_fuzz_other_bytes_give_events_or_a_value_error(fragments):
+    try:
+        events = Parser().feed(b"".join(fragments))
+    except ValueError:
+        return
+    assert all(event.data is None or isinstance(event.data, dict) for event in events)
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from(["content", "reasoning", "role"]), st.text(max_size=3))))
+def test_fuzz_merging_keeps_each_choices_text_in_order(pieces):
+    def read(events, index):
+        deltas = [event.choices[0]["delta"] for event in events if event.choices[0]["index"] == index]
+        return [(key, character) for each in deltas for key, text in each.items() for character in text]
+
+    def make():
+        return [delta(index, **{key: text}) for index, key, text in pieces]
+
+    assert all(read(merged(make()), index) == read(make(), index) for index in range(3))
+
+
+def test_text_is_merged_but_tool_calls_are_not():
+    call = {"tool_calls": [{"index": 0, "function": {"arguments": "{"}}]}
+    events = [delta(content="a"), delta(content="b", finish_reason="stop"), delta(1, **call), delta(1, **call)]
+    assert merged(events) == [delta(content="ab", finish_reason="stop"), delta(1, **call), delta(1, **call)]
+
+
+def test_a_backlog_is_split_into_chunks_that_runpod_takes():
+    output = JobOutput(read_job(chat(stream=True)), Settings())
+    text = '"\\\n\U0001f642' * 10_000
+    bodies = output.chunks([*(delta(content=text) for _ in range(30)), Event(None)])
+    assert len(bodies) > 1
+    assert max(map(len, bodies)) <= MAX_CHUNK_BYTES
+    assert text_in(events_in(json.loads(body)["output"] for body in bodies)) == text * 30
+    assert text_in(events_in(json.loads(output.result(None))["output"])) == text * 30
+
+
+@pytest.mark.parametrize(("size", "count"), [(MAX_CHUNK_BYTES, 1), (100_000, 101)])
+def test_what_runpod_cannot_take_is_too_large(size, count):
+    with pytest.raises(Failure, match="result_too_large"):
+        JobOutput(read_job(chat(stream=True)), Settings()).chunks([delta(content="x" * size) for _ in range(count)])
+
+
+@given(
+    st.lists(st.text(min_size=1, max_size=3), min_size=1), st.lists(st.tuples(st.integers(0, 9), PLACES), max_size=3)
+)
+def test_fuzz_a_stream_goes_on_with_nothing_repeated_or_missing(tokens, deaths):
+    continuation, received = Continuation(routes.CHAT, {}, paced=False), []
+    for life, (events_before_death, places) in enumerate([*deaths, (None, [])]):
+        resumed = continuation.next_request()["vllm_xargs"].get(RESUME_TOKEN_IDS, [])
+        assert "".join(tokens[: len(resumed)]) == text_in([event.data for event in received])
+        groups = [group for group in cut(list(range(len(tokens))), places) if group]
+        events = [delta(reply_id=life, role="assistant")]
+        events += [delta(0, life, group, content="".join(tokens[n] for n in group)) for group in groups]
+        received += continuation.only_new(events[:events_before_death])
+    assert text_in([event.data for event in received]) == "".join(tokens)
+    assert len({event.data["id"] for event in received}) == 1
+    assert sum("role" in event.choices[0]["delta"] for event in received) == 1
+
+
+@pytest.mark.parametrize("again", [delta(content="Goodbye"), delta(content="He", finish_reason="stop")])
+def test_a_second_run_that_says_something_else_is_noticed(again):
+    continuation = Continuation(routes.CHAT, {"seed": 1}, paced=False)
+    continuation.only_new([delta(content="Hello")])
+    continuation.next_request()
+    with pytest.raises(DivergedError):
+        continuation.only_new([again])
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "possible"),
+    [
+        (routes.CHAT, {"temperature": 1}, True),
+        (routes.CHAT, {"temperature": 0, "response_format": {"type": "json_object"}}, True),
+        (routes.CHAT, {"temperature": 1, "response_format": {"type": "json_object"}}, False),
+        (routes.CHAT, {"n": 2}, False),
+        (routes.COMPLETIONS, {"logprobs": 0}, False),
+        (routes.RESPONSES, {"temperature": 0}, False),
+    ],
+)
+def test_which_streams_can_go_on(route, body, possible):
+    continuation = Continuation(route, body, paced=False)
+    assert continuation.is_possible  # nothing has been sent yet
+    continuation.only_new([delta(content="Hi")])
+    assert continuation.is_possible == possible
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        Event({"error": {"message": "Traceback (most recent call last): secret", "code": 500}}),
+        Event({"type": "error", "error": {"type": "internal_error"}}, "error"),
+        Event({"type": "response.failed", "response": {"error": None}}),
+        delta(finish_reason="abort"),
+    ],
+)
+def test_an_error_inside_a_stream_is_never_a_success(event):
+    failure = replies.error_of_event(event).failure
+    assert failure.retryable
+    assert "secret" not in failure.to_json()

@@ -1,0 +1,20 @@
+import pytest
+
+from vllm_worker.commands.smoke import base_url
+from vllm_worker.engine.process import Facts
+from vllm_worker.serving.worker import concurrency_for
+
+
+@pytest.mark.parametrize(
+    ("kv_tokens", "max_model_len", "max_num_seqs", "expected"),
+    [(40_960, 8192, 256, 20), (40_960, 512, 256, 80), (10**7, 8192, 64, 64), (3000, 2048, 256, 4), (0, 512, 256, 30)],
+)
+def test_concurrency_follows_the_kv_cache(kv_tokens, max_model_len, max_num_seqs, expected):
+    assert concurrency_for(Facts(max_model_len, max_num_seqs, kv_tokens, generates=True)) == expected
+
+
+@pytest.mark.parametrize(
+    "typed", ["abc123def456", " 'api.runpod.ai/v2/abc123def456/' ", "https://api.runpod.ai/v2/abc123def456/openai/v1"]
+)
+def test_smoke_takes_an_endpoints_id_or_any_of_its_urls(typed):
+    assert base_url(typed) == "https://api.runpod.ai/v2/abc123def456"
