@@ -19,7 +19,9 @@ RUN bash builder/install.sh /opt/worker && ln -s /opt/worker/bin/vllm-worker /us
 
 ARG MODEL_NAME=""
 ARG MODEL_REVISION=""
+# hadolint ignore=DL3064
 ARG TOKENIZER_NAME=""
+# hadolint ignore=DL3064
 ARG TOKENIZER_REVISION=""
 ARG GGUF_FILE=""
 ARG QUANTIZATION=""

@@ -220,6 +220,7 @@ OWN_CODE = {"architectures": ["NewForCausalLM"], "auto_map": {"AutoModelForCausa
     ("changes", "env", "words"),
     [
         ({"architectures": ["NewForCausalLM"]}, {}, "Neither vLLM 0.32.0 nor Transformers"),
+        ({"architectures": ["T5ForConditionalGeneration"], "is_encoder_decoder": True}, {}, "decoder-only"),
         (OWN_CODE, {}, "TRUST_REMOTE_CODE=true"),
         (OWN_CODE, {"TRUST_REMOTE_CODE": "1"}, "None"),
         ({"architectures": ["HeliumForCausalLM"]}, {}, "None"),  # only Transformers has it

@@ -137,3 +137,8 @@ def test_an_error_inside_a_stream_is_never_a_success(event):
     failure = replies.error_of_event(event).failure
     assert failure.retryable
     assert "secret" not in failure.to_json()
+
+
+def test_a_model_without_a_chat_template_names_the_variable():
+    content = b'{"error": {"message": "As of transformers v4.44, default chat template is no longer allowed"}}'
+    assert "CUSTOM_CHAT_TEMPLATE" in replies.error_of_response(routes.CHAT, 400, content).fix

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import psutil
 
@@ -26,6 +27,16 @@ def wait_until(condition, timeout_s=120):
 
 def cli(*arguments, env=None, stdin=None):
     return subprocess.run([*CLI, *arguments], env=os.environ | (env or {}), input=stdin, capture_output=True, text=True)
+
+
+def run(*command, env=None, cwd=None):
+    """With this environment's tools on the path. It must succeed; gives all that it printed."""
+    tools = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    if "PIP_INDEX_URL" in os.environ:
+        tools["UV_DEFAULT_INDEX"] = os.environ["PIP_INDEX_URL"]
+    done = subprocess.run(command, env=os.environ | tools | (env or {}), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
 
 
 def is_running(process):

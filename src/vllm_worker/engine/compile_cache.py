@@ -18,7 +18,8 @@ from pathlib import Path
 from vllm_worker.config.flags import Options
 from vllm_worker.logs import log
 
-_COMPILED = "torch_compile_cache"
+# The rest of vLLM's cache is about one host, or is in the image already.
+_COMPILED = ("torch_compile_cache", "deep_gemm", "flashinfer_autotune_cache")
 
 
 @dataclass
@@ -46,7 +47,7 @@ class CompileCache:
             return
         try:
             with zipfile.ZipFile(self.archive) as archive:
-                archive.extractall(self.root / _COMPILED)
+                archive.extractall(self.root)
             self._files_in_archive = self._files()
             log.info("Restored the compile cache from %s.", self.archive)
         except (OSError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, NotImplementedError):
@@ -54,7 +55,8 @@ class CompileCache:
             self.discard()
 
     def discard(self) -> None:
-        shutil.rmtree(self.root / _COMPILED, ignore_errors=True)
+        for folder in _COMPILED:
+            shutil.rmtree(self.root / folder, ignore_errors=True)
         self._files_in_archive = frozenset()
 
     def publish(self) -> None:
@@ -66,7 +68,7 @@ class CompileCache:
             draft.parent.mkdir(parents=True, exist_ok=True)
             with zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
                 for file in files:
-                    archive.write(file, file.relative_to(self.root / _COMPILED))
+                    archive.write(file, file.relative_to(self.root))
             draft.replace(self.archive)
             self._files_in_archive = files
         except OSError as error:
@@ -75,4 +77,4 @@ class CompileCache:
                 draft.unlink()
 
     def _files(self) -> frozenset[Path]:
-        return frozenset(path for path in (self.root / _COMPILED).rglob("*") if path.is_file())
+        return frozenset(path for folder in _COMPILED for path in (self.root / folder).rglob("*") if path.is_file())

@@ -1,6 +1,7 @@
 """Keeps an engine running, and decides whom to blame when it dies."""
 
 import asyncio
+import re
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
@@ -119,8 +120,7 @@ class Supervisor:
         return replace(
             failure,
             message=f"{failure.message} It died {len(ticket.deaths)} times under this job, at last with no other.",
-            fix="Change the request (a shorter prompt, fewer images, a smaller n). "
-            + failure.fix.removeprefix("Retry. "),
+            fix=f"Change the request (a shorter prompt, fewer images, a smaller n). {_without_retry(failure.fix)}",
             recurs=True,
         )
 
@@ -133,9 +133,7 @@ class Supervisor:
             lasting = failure.fault is Fault.DEPLOYMENT or (
                 failure.fault is Fault.ENGINE and failure.code != "gpu_fault"
             )
-        self.failure = replace(
-            failure, recurs=lasting, fix=failure.fix.removeprefix("Retry. ") if lasting else failure.fix
-        )
+        self.failure = replace(failure, recurs=True, fix=_without_retry(failure.fix)) if lasting else failure
         log.error("%s %s", "Every job will be answered with this." if lasting else "The worker exits.", self.failure)
         self._gate.refuse(self.failure)
         self._enter(State.REFUSING if lasting else State.STOPPED)
@@ -143,3 +141,7 @@ class Supervisor:
     def _enter(self, state: State) -> None:
         self.state = state
         self.on_change()
+
+
+def _without_retry(fix: str) -> str:
+    return re.sub(r"^Retry\. (?:If it recurs, )?(.)", lambda first: first[1].upper(), fix)

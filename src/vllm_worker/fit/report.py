@@ -8,7 +8,6 @@ from vllm_worker.fit.plan import Plan
 from vllm_worker.units import gib
 
 _BAR_WIDTH = 48
-_VERDICTS = {"fits": "fits", "tight": "tight", "no_fit": "does not fit"}
 
 
 def to_json(plan: Plan) -> dict[str, Any]:
@@ -26,10 +25,16 @@ def to_json(plan: Plan) -> dict[str, Any]:
     } | ({"failure": plan.failure.to_dict()} if plan.failure else {})
 
 
+def _verdict(plan: Plan) -> str:
+    if plan.failure is None:
+        return plan.verdict
+    return "does not fit" if plan.failure.code.endswith("does_not_fit") else "refused"
+
+
 def headline(case: Case, plan: Plan) -> str:
     hardware = case.hardware
     machine = f"{hardware.count} x {hardware.name} ({gib(hardware.total_bytes)} GiB)"
-    return f"{case.metadata.checkpoint.name} on {machine}: {_VERDICTS[plan.verdict]}"
+    return f"{case.metadata.checkpoint.name} on {machine}: {_verdict(plan)}"
 
 
 def table(plan: Plan, measured: dict[str, float] | None = None) -> list[str]:
@@ -37,9 +42,9 @@ def table(plan: Plan, measured: dict[str, float] | None = None) -> list[str]:
     budget, seen = plan.budget, measured or {}
     context = int(seen.get("max_model_len", plan.max_model_len))
     tokens = int(seen.get("kv_tokens", plan.kv_tokens))
-    holds = "reserved at start, not a leak" if budget.kv_layout.caches else "not needed by this model"
+    holds = "nothing is left for it" if budget.kv_layout.caches else "not estimated for this model"
     if tokens and context:
-        holds += f"; holds {tokens / context:.1f} requests of {context:,} tokens"
+        holds = f"reserved at start, not a leak; holds {tokens / context:.1f} requests of {context:,} tokens"
     rows = [
         ("weights", f"{gib(budget.weight_bytes):.2f} GiB", "weights_gib", ""),
         ("overhead", f"{gib(budget.overhead_bytes):.2f} GiB", "", "activations, CUDA graphs, workspaces"),
@@ -73,7 +78,7 @@ def pool_rows(plans: list[PoolPlan]) -> list[str]:
         price, plan = found.pool.usd_per_hour(found.count), found.plan
         context = "-" if plan.failure else f"{plan.max_model_len:,}" if plan.max_model_len else "?"
         rows.append(
-            f"{found.pool.id:<14}{found.count:>4}{f'{price:.2f}' if price else '?':>8}  {_VERDICTS[plan.verdict]:<13}"
+            f"{found.pool.id:<14}{found.count:>4}{f'{price:.2f}' if price else '?':>8}  {_verdict(plan):<13}"
             f"{context:>8}  {bar(plan, found.pool.hardware().total_bytes, 28)}"
         )
     return rows

@@ -17,6 +17,9 @@ def check_architecture(case: Case) -> Failure | None:
         return None
     own_code = str(config.get("auto_map") or "")
     native = any(_HEAD.sub("", name) in {_HEAD.sub("", known) for known in schema.architectures} for name in names)
+    if not native and config.get("is_encoder_decoder"):  # the fallback below has no cross-attention
+        message = f"vLLM {schema.version} does not run the encoder-decoder architecture {quoted(names[0])}."
+        return Failure("unsupported_model", message, "Set MODEL_NAME to a decoder-only model.")
     runs = native or names[0] in schema.transformers_architectures  # vLLM falls back on Transformers
     if not runs and "AutoModel" not in own_code:
         return Failure(

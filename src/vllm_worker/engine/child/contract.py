@@ -15,7 +15,7 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
 from vllm_worker.engine.child import evidence, server, streams
 
-_LOG_LINES = ("Starting to load model", "Model loading took", "Available KV cache memory", "init engine")
+_LOG_LINES = ("Loading model from scratch", "Model loading took", "Available KV cache memory", "init engine")
 
 
 def main(*arguments: str) -> None:

@@ -1,6 +1,10 @@
-"""Embedding and reranking models on real vLLM."""
+"""Embedding, reranking and vision models on real vLLM."""
 
-from tests.support.endpoint import chat, deployed
+import base64
+
+from aiohttp import web
+
+from tests.support.endpoint import chat, deployed, in_thread, serving
 
 
 def test_embeddings():
@@ -27,3 +31,23 @@ def test_score_and_rerank():
         pairs = {"text_1": body["query"], "text_2": documents}
         wrong, right = endpoint.output({"openai_route": "/v1/score", "openai_input": pairs})["data"]
         assert right["score"] > wrong["score"]
+
+
+def test_images_inline_and_by_url():
+    def image(red, blue):
+        return b"P6 64 64 255 " + bytes([red, 0, blue]) * 64 * 64
+
+    async def serve_blue(request):
+        return web.Response(body=image(0, 255), content_type="image/x-portable-pixmap")
+
+    env = {
+        "MODEL_NAME": "HuggingFaceTB/SmolVLM-256M-Instruct",
+        "LIMIT_MM_PER_PROMPT": "image=1,video=0",
+        "MM_PROCESSOR_KWARGS": '{"do_image_splitting": false}',
+        "ALLOW_PRIVATE_MEDIA_URLS": "true",
+    }
+    inline_red = f"data:image/x-portable-pixmap;base64,{base64.b64encode(image(255, 0)).decode()}"
+    with in_thread(serving(serve_blue)) as url, deployed(env) as endpoint:
+        for colour, source in (("red", inline_red), ("blue", url)):
+            parts = [{"type": "image_url", "image_url": {"url": source}}, {"type": "text", "text": "What color is it?"}]
+            assert colour in endpoint.output(chat(parts))["choices"][0]["message"]["content"].lower()

@@ -1,0 +1,89 @@
+"""The Dockerfile's steps, run without Docker. An environment that sees the CPU engine stands for the base image."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support import ROOT
+from tests.support.endpoint import deployed
+from tests.support.hub import Repo
+from tests.support.processes import run
+from vllm_worker.engine.installation import Installation
+
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+
+
+class Image:
+    def __init__(self, root):
+        self.root = root
+        self.env = {"ENGINE_PYTHON": str(root / "base/bin/python"), "BASE_PATH": str(root / "runpod-volume")}
+        self.env |= {"BAKED_MODEL_DIR": str(root / "baked-model")}
+
+    def words(self, pattern):
+        """Of the Dockerfile, with its absolute paths moved under this image's root."""
+        words = re.search(pattern, DOCKERFILE)[1].replace('"', "").replace(",", "").split()
+        return [f"{self.root}{word}" if word.startswith("/") else word for word in words]
+
+    def run_step(self, script, **env):
+        return run(*self.words(rf"(bash builder/{script} [^&\n]*)"), env=self.env | env, cwd=self.root / "app")
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    image, engine = Image(root := tmp_path_factory.mktemp("image")), Installation.find(os.environ).python
+    run("uv", "venv", "--python", engine, root / "base")
+    (packages,) = engine.parents[1].glob("lib/*/site-packages")
+    (root / "base" / packages.relative_to(engine.parents[1]) / "engine.pth").write_text(str(packages))
+    for line in re.findall(r"^COPY (.*)", DOCKERFILE, re.MULTILINE):
+        *sources, target = line.split()
+        (root / "app" / target).mkdir(parents=True, exist_ok=True)
+        for source in (ROOT / name for name in sources):
+            if source.is_dir():
+                shutil.copytree(source, root / "app" / target, dirs_exist_ok=True)
+            else:
+                shutil.copy(source, root / "app" / target)
+    image.run_step("install.sh", UV_NO_CACHE="0")
+    yield image
+    shutil.rmtree(root)
+
+
+def test_the_dockerfile_passes_its_linter():
+    assert run("hadolint", ROOT / "Dockerfile") == ""
+
+
+def test_the_image_has_plugins_bytecode_and_a_filled_registry_cache(image):
+    installation = Installation.find(image.env)
+    assert {"bitsandbytes", "gguf"} <= installation.stored_schema().quantizations
+    assert list((installation.home / "modelinfos").glob("*LlamaForCausalLM*"))
+    assert list(image.root.glob("opt/worker/lib/*/site-packages/vllm_worker/__pycache__/cli.*"))
+
+
+def test_without_a_model_nothing_is_baked(image):
+    image.run_step("bake.sh", MODEL_NAME="", BAKED_MODEL_DIR=str(image.root / "nothing"))
+    assert not (image.root / "nothing").exists()
+
+
+def test_a_baked_model_answers_the_hubs_tests_on_the_forms_defaults_with_no_network(image, hub, smollm2_folder):
+    form, tests = (json.loads((ROOT / ".runpod" / name).read_text()) for name in ("hub.json", "tests.json"))
+    env = {field["key"]: field["input"].get("default", "") for field in form["config"]["env"]}
+    env |= {pair["key"]: pair["value"] for pair in tests["config"]["env"]} | {"HF_ENDPOINT": hub.url}
+    name = env["MODEL_NAME"]
+    hub.repos[name] = Repo({file.name: file.read_bytes() for file in smollm2_folder.iterdir()}, gated=True)
+
+    (secret := image.root / "run/secrets/HF_TOKEN").parent.mkdir(parents=True)
+    secret.write_text(hub.token + "\n")
+    arguments = dict(re.findall(r'^ARG (\w+)="(.*)"', DOCKERFILE, re.MULTILINE)) | {"MODEL_NAME": name}
+    assert hub.token not in image.run_step("bake.sh", **arguments, HF_ENDPOINT=hub.url, HOME=str(image.root / "home"))
+    secret.unlink()
+    assert subprocess.run(["grep", "-rqF", hub.token, image.root]).returncode == 1
+
+    hub.requests.clear()
+    with deployed(env | image.env, image.words(r"ENTRYPOINT \[(.*)\]")) as endpoint:
+        outputs = [endpoint.output(test["input"]) for test in tests["tests"]]
+        assert f"Weights are in {image.root}/baked-model" in endpoint.worker.log
+    assert [output.get("model") or output["data"][0]["id"] for output in outputs] == [name] * len(outputs)
+    assert hub.requests == []

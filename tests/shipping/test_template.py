@@ -1,0 +1,56 @@
+"""The Hub's form and tests, by the rules of RunPod's publishing guide."""
+
+import json
+import re
+
+import pytest
+
+from builder.generate import generated
+from tests.support import ROOT
+from vllm_worker.config.deployment import read_deployment
+from vllm_worker.config.schema import SHIPPED_VLLM_VERSION
+from vllm_worker.fit.hardware import POOLS, find_hardware
+
+HUB, TESTS = (json.loads((ROOT / ".runpod" / name).read_text()) for name in ("hub.json", "tests.json"))
+FIELDS = {field["key"]: field["input"] for field in HUB["config"]["env"]}
+CUDA_OF_THE_BASE_IMAGE = {"0.32.0": "13.0"}
+
+
+def test_generated_files_are_current():
+    assert [path.name for path, text in generated().items() if path.read_text() != text] == [], "run make generate"
+
+
+def test_the_listing_is_valid():
+    config = HUB["config"]
+    assert HUB["title"] and HUB["description"] and (ROOT / ".runpod/README.md").read_text()
+    assert (HUB["type"], HUB["category"], config["runsOn"], config["gpuCount"]) == ("serverless", "language", "GPU", 1)
+    assert config["containerDiskInGb"] > 0
+    assert set(config["gpuIds"].split(",")) <= {pool.id for pool in POOLS}
+    assert all(test["name"] and test["input"] and test["timeout"] >= 300_000 for test in TESTS["tests"])
+    assert find_hardware(TESTS["config"]["gpuTypeId"], 1)
+
+
+def test_the_form_is_short_and_explains_itself(schema):
+    assert [key for key, field in FIELDS.items() if not field["advanced"]] == list(FIELDS)[:2]
+    assert list(FIELDS)[:2] == ["MODEL_NAME", "HF_TOKEN"]
+    assert all(field["description"].endswith(".") for field in FIELDS.values())
+    settings = read_deployment({"MODEL_NAME": "org/model"}, schema).settings
+    assert [key for key in FIELDS if not (key.lower() in schema.flags or hasattr(settings, key.lower()))] == []
+
+
+def test_no_default_overrides_the_planner_or_vllm(schema):
+    defaults = {key: field.get("default", "org/model") for key, field in FIELDS.items()}
+    assert read_deployment(defaults, schema) == read_deployment({"MODEL_NAME": "org/model"}, schema)
+
+
+@pytest.mark.parametrize("preset", HUB["config"]["presets"], ids=lambda preset: preset["name"])
+def test_a_preset_names_parsers_that_vllm_has(schema, preset):
+    assert preset["defaults"].keys() <= FIELDS.keys()
+    assert read_deployment(preset["defaults"], schema).options["tool_call_parser"] in schema.tool_parsers
+
+
+def test_the_image_has_the_tested_vllm_and_the_allowed_cuda(schema):
+    (version,) = re.findall(r"ARG VLLM_VERSION=v(\S+)", (ROOT / "Dockerfile").read_text())
+    assert version == SHIPPED_VLLM_VERSION == schema.version
+    for allowed in (HUB["config"]["allowedCudaVersions"], TESTS["config"]["allowedCudaVersions"]):
+        assert min(allowed) == CUDA_OF_THE_BASE_IMAGE[version]
