@@ -1,6 +1,7 @@
 """Starts vLLM's imports before the worker has done its own. Everything imported here is light."""
 
 import contextlib
+import time
 from collections.abc import Mapping
 
 from vllm_worker.config.schema import Schema
@@ -12,6 +13,7 @@ from vllm_worker.logs import log
 
 class HeadStart:
     def __init__(self, environ: Mapping[str, str]) -> None:
+        self.began_s = time.monotonic()
         self._environ = environ
         self._server: ForkServer | None = None
         self.schema: Schema | None = None

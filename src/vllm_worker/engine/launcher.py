@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import psutil
-
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import AUTO_CONTEXT, as_variables, to_arguments
 from vllm_worker.config.schema import Schema
@@ -152,5 +150,5 @@ class Launcher:
         if self._has_served:
             log.info("Ready again after %.1f s: %s.", time.monotonic() - began, ", ".join(phases))
         else:
-            age_s = time.time() - psutil.Process().create_time()
+            age_s = time.monotonic() - self._head_start.began_s
             log.info("Ready after %.1f s: %s.", age_s, ", ".join([self._prepared.phases, *phases]))

@@ -1,6 +1,7 @@
 """Checks what the other modules here use of vLLM, short of running a model. Prints one line for each breach."""
 
 import dataclasses
+import importlib
 import inspect
 import sys
 from collections.abc import Iterator
@@ -12,13 +13,16 @@ from vllm.config import CacheConfig
 from vllm.engine.async_llm_engine import AsyncLLMEngine
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.renderers.hf import HfRenderer
 
-from vllm_worker.engine.child import evidence, server, streams
+from vllm_worker.engine.child import chores, evidence, server, streams
 
 _LOG_LINES = ("Loading model from scratch", "Model loading took", "Available KV cache memory", "init engine")
 
 
 def main(*arguments: str) -> None:
+    for name in chores.APP_MODULES:
+        importlib.import_module(name)
     breaches = [*_calls(), *_members(), *_log_lines()]
     try:
         server.parse(list(arguments))
@@ -35,6 +39,8 @@ def _calls() -> Iterator[str]:
         (vars(server)["build_async_engine_client"], 1, {}),
         (vars(server)["build_and_serve"], 4, {}),
         (vars(server)["configure_logging_from_args"], 1, {}),
+        (HfRenderer.__init__, 3, {}),
+        (HfRenderer.start_mm_warmup_in_background, 1, {}),
         (AsyncLLMEngine.generate, 4, {}),
         (AsyncLLMEngine.is_sleeping, 1, {}),
         (vars(streams)["IncrementalDetokenizer"].from_new_request, 2, {}),
