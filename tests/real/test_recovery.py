@@ -134,3 +134,13 @@ def test_a_long_prefill_and_a_paused_container_are_no_hang(endpoint):
         process.resume()
     assert endpoint.wait(job_id)["status"] == "COMPLETED"
     assert endpoint.worker.log.count("The engine is down") == downs
+
+
+def test_a_model_worker_in_its_own_process_as_on_several_gpus(one_layer, tmp_path):
+    apart = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "DISTRIBUTED_EXECUTOR_BACKEND": "mp"}
+    with deployed(one_layer | WITH_FAULTS | apart) as endpoint:
+        expected = endpoint.output(completion(vllm_xargs={"fault": "oom", "once": str(tmp_path / "fired")}))
+        assert "gpu_out_of_memory: The engine ran out of GPU memory: it asked for 896 MiB" in endpoint.worker.log
+        next(process for process in endpoint.worker.family() if "VLLM::Worker" in process.cmdline()).kill()
+        assert endpoint.output(completion())["choices"] == expected["choices"]
+        assert endpoint.worker.log.count("Ready again") == 2

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from tests.support import ROOT
-from tests.support.endpoint import deployed
+from tests.support.endpoint import completion, deployed
 from tests.support.hub import Repo
 from tests.support.processes import run
 from vllm_worker.engine.installation import Installation
@@ -60,6 +60,12 @@ def test_the_image_has_plugins_bytecode_and_a_filled_registry_cache(image):
     assert {"bitsandbytes", "gguf"} <= installation.stored_schema().quantizations
     assert list((installation.home / "modelinfos").glob("*LlamaForCausalLM*"))
     assert list(image.root.glob("opt/worker/lib/*/site-packages/vllm_worker/__pycache__/cli.*"))
+
+
+def test_the_bitsandbytes_plugin_serves_on_this_vllm(image, smollm2_folder):
+    with deployed(image.env | {"MODEL_NAME": str(smollm2_folder), "LOAD_FORMAT": "bitsandbytes"}) as endpoint:
+        assert "Paris" in endpoint.output(completion("The capital of France is", max_tokens=2))["choices"][0]["text"]
+        assert "quantization=bitsandbytes" in endpoint.worker.log
 
 
 def test_without_a_model_nothing_is_baked(image):

@@ -113,8 +113,8 @@ def _plain_death(evidence: Evidence) -> Failure:
     details: dict[str, Any]
     if first and first["types"][0] != "EngineDeadError":
         # Its message is passed on only if no caller's text can be in it.
-        message = "" if evidence.was_ready else ": " + " ".join(redact(first["message"]).split())[:300].rstrip(".")
-        how, details = f" of {first['types'][0]}{message}", {"exception": first["types"][0]}
+        message = "" if evidence.was_ready else " ".join(redact(first["message"]).split())[:300].rstrip(".")
+        how, details = f" of {first['types'][0]}: {message}".rstrip(": "), {"exception": first["types"][0]}
     elif signals:
         how, details = f" of {signals[0]}", {"signal": signals[0]}
     elif evidence.exit_codes:

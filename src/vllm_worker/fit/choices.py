@@ -93,7 +93,8 @@ def _for_cpu(case: Case, choices: Choices) -> None:
     """vLLM's defaults would compile for minutes, emulate bfloat16, and claim most of the machine's memory."""
     options, checkpoint = choices.options, case.metadata.checkpoint
     options.setdefault("enforce_eager", True)
-    if not checkpoint.quantization and checkpoint.weights.float_values * 4 < case.hardware.free_bytes / 4:
+    quantized = checkpoint.quantization or "quantization" in options
+    if not quantized and checkpoint.weights.float_values * 4 < case.hardware.free_bytes / 4:
         options.setdefault("dtype", "float32")
     if case.cpu_kv_cache_gib:
         options["kv_cache_memory_bytes"] = case.cpu_kv_cache_gib * GIB

@@ -4,6 +4,7 @@ The SDK keeps the entry point, the heartbeat, the session and the calls that tak
 it polls every 100 ms, sleeps 1 s when full, and hides failed uploads from the handler.
 """
 
+import multiprocessing
 import os
 import sys
 from collections.abc import Callable
@@ -33,6 +34,7 @@ _MAX_JSON_DEPTH = 10_000  # the SDK parses a whole batch at once, so one deep jo
 
 def start(dispatch: Callable[[], NoReturn]) -> None:
     """The SDK starts its heartbeat process, and then calls `dispatch` in place of its own loop."""
+    multiprocessing.set_start_method("fork", force=True)  # no longer the default in Python 3.14
     lifetime.tie_forks_to_parent()  # a heartbeat that outlived the worker would keep its jobs from being sent again
     sys.setrecursionlimit(_MAX_JSON_DEPTH + 1000)
     sys.argv[1:] = []
