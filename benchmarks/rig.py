@@ -123,12 +123,11 @@ def started(command, env, verbose):
         output = None if verbose else subprocess.DEVNULL
         env = os.environ | SETTINGS | caches | env
         process = subprocess.Popen(command, env=env, cwd=scratch, stdout=output, stderr=output)
+        root = psutil.Process(process.pid)
         try:
-            yield psutil.Process(process.pid)
+            yield root
         finally:
-            for member in reversed(
-                [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-            ):
+            for member in reversed([root, *root.children(recursive=True)]):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     member.send_signal(signal.SIGKILL)
             process.wait()

@@ -1,12 +1,14 @@
 """The real worker against a Hub on loopback: what is refused, and what is fetched."""
 
 import json
+import os
 
 import pytest
 
 from tests.support.endpoint import completion, deployed, events_in
 from tests.support.hub import Repo
-from tests.support.models import LLAMA3_70B, repo_files, safetensors_header
+from tests.support.models import LLAMA3_70B, repo_files, safetensors_header, write_files
+from vllm_worker.engine.installation import Installation
 
 
 @pytest.fixture
@@ -39,6 +41,18 @@ def test_a_hub_outage_ends_the_worker_and_leaves_the_queue_alone(hub, env):
         job_id = endpoint.submit(completion())
         assert endpoint.worker.process.wait(120) == 1
         assert "download_failed" in endpoint.worker.log
+        assert endpoint.status(job_id)["status"] == "IN_QUEUE"
+
+
+def test_a_cuda_engine_with_no_gpu_ends_the_worker_and_leaves_the_queue_alone(env, tmp_path):
+    (stored,) = Installation.find(os.environ).home.glob("schema-*.json")
+    as_cuda = json.dumps(json.loads(stored.read_text()) | {"device": "cuda"}).encode()
+    write_files(tmp_path, {f"share/vllm-worker/{stored.name}": as_cuda, "bin/python": b"#!/bin/sh\nexec cat\n"})
+    (tmp_path / "bin/python").chmod(0o755)
+    with deployed(env | {"ENGINE_PYTHON": str(tmp_path / "bin/python"), "CUDA_VISIBLE_DEVICES": ""}) as endpoint:
+        job_id = endpoint.submit(completion())
+        assert endpoint.worker.process.wait(120) == 1
+        assert "The worker exits. gpu_unavailable" in endpoint.worker.log
         assert endpoint.status(job_id)["status"] == "IN_QUEUE"
 
 

@@ -64,7 +64,7 @@ def test_the_image_has_plugins_bytecode_and_a_filled_registry_cache(image):
 
 def test_the_bitsandbytes_plugin_serves_on_this_vllm(image, smollm2_folder):
     with deployed(image.env | {"MODEL_NAME": str(smollm2_folder), "LOAD_FORMAT": "bitsandbytes"}) as endpoint:
-        assert "Paris" in endpoint.output(completion("The capital of France is", max_tokens=2))["choices"][0]["text"]
+        assert endpoint.output(completion("1, 2, 3, 4, 5,", max_tokens=2))["choices"][0]["text"] == " 6"
         assert "quantization=bitsandbytes" in endpoint.worker.log
 
 

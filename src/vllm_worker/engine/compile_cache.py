@@ -34,10 +34,8 @@ class CompileCache:
         # A busy GPU or an OOM changes these two, and vLLM's own keys leave them out.
         relevant = {k: v for k, v in options.items() if k not in ("gpu_memory_utilization", "kv_cache_memory_bytes")}
         plan = hashlib.sha256(json.dumps(relevant, sort_keys=True).encode()).hexdigest()[:16]
-        has_volume = volume is not None and volume.is_dir()
-        return cls(
-            local / machine / plan, volume / "vllm-cache" / machine / f"{plan}.zip" if volume and has_volume else None
-        )
+        archive = volume / "vllm-cache" / machine / f"{plan}.zip" if volume and volume.is_dir() else None
+        return cls(local / machine / plan, archive)
 
     def restore(self, registry_cache: Path) -> None:
         with contextlib.suppress(OSError):

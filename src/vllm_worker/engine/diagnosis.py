@@ -168,6 +168,5 @@ def _oom_figures(text: str) -> dict[str, float]:
 def _oom_words(details: Mapping[str, Any]) -> str:
     if not {"requested_mib", "free_mib", "total_gib"} <= details.keys():
         return ""
-    return ": it asked for {requested_mib:.0f} MiB with {free_mib:.0f} MiB of {total_gib:g} GiB free".format_map(
-        details
-    )
+    words = ": it asked for {requested_mib:.0f} MiB with {free_mib:.0f} MiB of {total_gib:g} GiB free"
+    return words.format_map(details)

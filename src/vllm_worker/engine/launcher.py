@@ -118,9 +118,8 @@ class Launcher:
         """The driver frees a dead process's memory a little after the process is gone."""
         hardware = self._prepared.case.hardware
         for _ in range(_MEMORY_RETURN_S * 10 if hardware.device == "cuda" else 0):
-            if (
-                await asyncio.to_thread(probe, self._schema, self._environ)
-            ).free_bytes > hardware.free_bytes - GIB // 4:
+            now = await asyncio.to_thread(probe, self._schema, self._environ)
+            if now.free_bytes > hardware.free_bytes - GIB // 4:
                 return
             await asyncio.sleep(0.1)
 
@@ -128,11 +127,8 @@ class Launcher:
         """vLLM's `auto` settles for any length, however short."""
         prepared, length = self._prepared, process.facts.max_model_len
         chosen_for_user = prepared.options["max_model_len"] == AUTO_CONTEXT and process.facts.generates
-        if (
-            chosen_for_user
-            and length < context_floor(prepared.case)
-            and prepared.deployment.settings.fit_check == "enforce"
-        ):
+        enforced = prepared.deployment.settings.fit_check == "enforce"
+        if chosen_for_user and enforced and length < context_floor(prepared.case):
             await process.stop()
             raise Failure(
                 "model_does_not_fit",
@@ -143,9 +139,7 @@ class Launcher:
 
     def _log_start(self, process: EngineProcess, began: float) -> None:
         measured = process.output.measured | asdict(process.facts)
-        log.info(
-            "%s", "\n  ".join(["Memory, beside vLLM's own figures:", *report.table(self._prepared.plan, measured)])
-        )
+        log.info("Memory, beside vLLM's own figures:\n  %s", "\n  ".join(report.table(self._prepared.plan, measured)))
         phases = [f"{phase} {seconds:.1f} s" for phase, seconds in process.output.phase_s.items()]
         if self._has_served:
             log.info("Ready again after %.1f s: %s.", time.monotonic() - began, ", ".join(phases))

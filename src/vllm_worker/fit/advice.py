@@ -82,9 +82,8 @@ def _settings(case: Case) -> Iterator[WayOut]:
             found = True
             detail = "" if "max_model_len" in changes else f": {_context(plan)}"
             yield WayOut(f"Set {as_variables(changes)}{detail}.", changes)
-    together = {name: value for changes in candidates for name, value in changes.items()} | {
-        "max_model_len": AUTO_CONTEXT
-    }
+    together = {name: value for changes in candidates for name, value in changes.items()}
+    together["max_model_len"] = AUTO_CONTEXT
     if not found and _starts(plan := make_plan(case.with_options(together)), case):
         yield WayOut(f"Set {as_variables(together)}: {_context(plan)}.", together)
 

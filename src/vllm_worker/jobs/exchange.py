@@ -12,7 +12,7 @@ from vllm_worker.engine.launcher import Engine
 from vllm_worker.failures import Failure
 from vllm_worker.jobs import parameters, replies, routes, sse
 from vllm_worker.jobs.continuation import Continuation
-from vllm_worker.jobs.limits import batch_length, check_limits, choice_count
+from vllm_worker.jobs.limits import as_batch, batch_length, check_limits, choice_count
 from vllm_worker.jobs.media import inline_media
 from vllm_worker.jobs.merge import merged
 from vllm_worker.jobs.shapes import Body, Call
@@ -86,9 +86,8 @@ class Exchange:
         if self._call.route == routes.CHAT:
             del self._body["max_tokens"]  # vLLM then takes what is left of the context
             return True
-        prompt = self._body.get("prompt")
-        prompts = prompt if isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
-        longest = max([await _token_count(engine, self._body["model"], each) for each in prompts])
+        prompts = as_batch(self._body.get("prompt"))
+        longest = max([await _token_count(engine, self._body["model"], prompt) for prompt in prompts])
         self._body["max_tokens"] = max(1, engine.facts.max_model_len - longest)
         return True
 

@@ -49,9 +49,13 @@ def choice_count(body: Body) -> int:
         return 1  # vLLM refuses it, with its own message
 
 
-def batch_length(value: Any) -> int:
+def as_batch(value: Any) -> list[Any]:
     """A list of numbers is one prompt, as token ids."""
-    return len(value) if isinstance(value, list) and value and not isinstance(value[0], int) else 1
+    return value if isinstance(value, list) and value and not isinstance(value[0], int) else [value]
+
+
+def batch_length(value: Any) -> int:
+    return len(as_batch(value))
 
 
 def _check_depth(body: Body) -> None:

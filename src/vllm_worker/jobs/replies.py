@@ -13,6 +13,7 @@ from vllm_worker.jobs.sse import Event
 _VALIDATION_ERROR = re.compile(
     r"""^ +\{'type': '\w+', 'loc': '(.*?)', 'msg': (['"])(.*?)\2(?:, 'input'|\})""", re.MULTILINE
 )
+_NOT_A_FIELD = re.compile(r"^body\.|\.[A-Z]\w+")  # pydantic names each class of a union that it tried
 _FIXES = (
     (
         "chat template is no longer allowed",
@@ -85,6 +86,6 @@ def _error(status: int, error: Any) -> Exception:
 
 def _without_input(message: str) -> str:
     if problems := _VALIDATION_ERROR.findall(message):
-        return "; ".join(dict.fromkeys(f"{place.removeprefix('body.')}: {text}" for place, _, text in problems))[:1000]
-    message = re.sub(r", input_value=.*?, input_type=\w+", "", message, flags=re.DOTALL)
+        return "; ".join(dict.fromkeys(f"{_NOT_A_FIELD.sub('', place)}: {text}" for place, _, text in problems))[:1000]
+    message = re.sub(r", input_value=.*?, input_type=\w+|\s*For further information visit \S+", "", message, flags=re.S)
     return message.partition("Traceback (most recent call last)")[0].strip()[:1000]

@@ -67,10 +67,8 @@ class Runner:
         except TimeoutError:
             if self._stopping:
                 raise stopping() from None
-            message = f"The job was not finished after {timeout_s:g} s."
-            raise Failure(
-                "request_timeout", message, "Retry, ask for fewer tokens, or raise REQUEST_TIMEOUT."
-            ) from None
+            fix = "Retry, ask for fewer tokens, or raise REQUEST_TIMEOUT."
+            raise Failure("request_timeout", f"The job was not finished after {timeout_s:g} s.", fix) from None
         finally:
             self._deadlines.discard(deadline)
 

@@ -97,6 +97,5 @@ def _object(fields: Body, key: str) -> Body | None:
 
 
 def _kind(value: Any) -> str:
-    return {str: "a string", list: "an array", dict: "an object", bool: "a boolean", type(None): "null"}.get(
-        type(value), "a number"
-    )
+    kinds = {str: "a string", list: "an array", dict: "an object", bool: "a boolean", type(None): "null"}
+    return kinds.get(type(value), "a number")

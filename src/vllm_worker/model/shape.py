@@ -166,9 +166,8 @@ def _state_values(text: Config) -> int:
     gated_delta = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
     mamba_width = _number(text, "mamba_num_heads", "mamba_n_heads") * _number(text, "mamba_head_dim", "mamba_d_head")
     mamba_width = mamba_width or _number(text, "mamba_expand") * _number(text, "hidden_size")
-    return math.prod(_number(text, key) for key in gated_delta) or mamba_width * _number(
-        text, "ssm_state_size", "mamba_d_state"
-    )
+    mamba_values = mamba_width * _number(text, "ssm_state_size", "mamba_d_state")
+    return math.prod(_number(text, key) for key in gated_delta) or mamba_values
 
 
 def _encoder_values(config: Config) -> int:
@@ -188,9 +187,7 @@ def context_limit(config: Config) -> int | None:
     if not lengths:
         return _number(text, "model_max_length") or None
     rope = text.get("rope_parameters") or text.get("rope_scaling")
-    scaled = isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) not in _ROPE_ALREADY_COUNTED
-    factor = (
-        rope.get("factor") if isinstance(rope, dict) and scaled and "gemma3" not in str(text.get("model_type")) else 1
-    )
+    rope = rope if isinstance(rope, dict) and "gemma3" not in str(text.get("model_type")) else {}
+    factor = 1 if rope.get("rope_type", rope.get("type")) in _ROPE_ALREADY_COUNTED else rope.get("factor")
     stretched = min(lengths) * (factor if isinstance(factor, int | float) and 0 < factor < 2**20 else 1)
     return max(int(stretched), _number(text, "model_max_length"), 1)

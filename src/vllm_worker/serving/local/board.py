@@ -9,6 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import orjson
+
+from vllm_worker.failures import invalid_request
+
 _RETENTION_S = 1800
 _UNCLAIMED_S = 40  # as RunPod: a job that no heartbeat names is sent out once more
 
@@ -66,6 +70,10 @@ class Board:
         self.worker_seen = False
 
     def submit(self, job_input: Any, timeout_s: float = 600) -> Job:
+        try:
+            orjson.dumps([{"input": job_input}])  # or it would take a whole batch down with it
+        except TypeError:
+            raise invalid_request("The input is nested too deeply.", "Flatten it.") from None
         job = Job(job_input, timeout_s)
         self.jobs[job.id] = job
         self.enqueue(job)
