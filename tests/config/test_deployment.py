@@ -94,6 +94,7 @@ def test_a_bad_value_is_refused_with_its_fix(refusal, env, words):
     ("typed", "revision", "gguf_file"),
     [
         (" org/model/ ", None, None),
+        ("hub.example.co/org/model", None, None),
         ("org/model:v1.0", "v1.0", None),
         ("org/model@refs/pr/7", "refs/pr/7", None),
         ("https://hub.example/org/model?library=vllm#use", None, None),

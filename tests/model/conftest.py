@@ -1,5 +1,5 @@
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
@@ -17,7 +17,7 @@ def find(hub, cache, monkeypatch):
     """The real Hub client, pointed at the Hub on loopback."""
     monkeypatch.setattr(constants, "ENDPOINT", hub.url)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
+    monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
     monkeypatch.setattr(hub_client, "RETRY_PAUSES_S", (0, 0))
 
     def find(**env):
