@@ -101,8 +101,9 @@ async def main(args, scratch):
                 sizes.append((f"{run.process.memory_info().rss / 1e6:.0f}", str(run.process.num_fds())))
         counts = Counter()
         for job, expected in jobs:
-            lost = job.retries > 0 or (job.status != "COMPLETED" and answer_of(job) != expected)
-            counts.update(lost=lost, duplicated=run.ends[job.id] > 1, wrong=not lost and answer_of(job) != expected)
+            differs = answer_of(job) != expected
+            lost = job.retries > 0 or (job.status != "COMPLETED" and differs)
+            counts.update(lost=lost, duplicated=run.ends[job.id] > 1, wrong=not lost and differs)
     print(f"{args.jobs} jobs, {args.faults} faults: " + ", ".join(f"{n:d} {what}" for what, n in counts.items()))
     for fault, seconds in recovery_s.items():
         print(f"{fault}, {len(seconds)} times: {rig.spread(seconds)} s to the next answer")

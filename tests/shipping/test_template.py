@@ -9,6 +9,7 @@ from builder.generate import generated
 from tests.support import ROOT
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import SHIPPED_VLLM_VERSION
+from vllm_worker.config.settings import VARIABLES
 from vllm_worker.fit.hardware import POOLS, find_hardware
 
 HUB, TESTS = (json.loads((ROOT / ".runpod" / name).read_text()) for name in ("hub.json", "tests.json"))
@@ -34,8 +35,7 @@ def test_the_form_is_short_and_explains_itself(schema):
     assert [key for key, field in FIELDS.items() if not field["advanced"]] == list(FIELDS)[:2]
     assert list(FIELDS)[:2] == ["MODEL_NAME", "HF_TOKEN"]
     assert all(field["description"].endswith(".") for field in FIELDS.values())
-    settings = read_deployment({"MODEL_NAME": "org/model"}, schema).settings
-    assert [key for key in FIELDS if not (key.lower() in schema.flags or hasattr(settings, key.lower()))] == []
+    assert [key for key in FIELDS if not (key.lower() in schema.flags or key in VARIABLES)] == []
 
 
 def test_no_default_overrides_the_planner_or_vllm(schema):

@@ -3,13 +3,12 @@
 from hypothesis import strategies as st
 
 
-def json_values(keys=None, leaves=None):
+def json_values(keys, leaves=None):
     """Any JSON, drawn towards the keys and values that the parser under test knows."""
-    keys = st.text(max_size=8) if keys is None else st.sampled_from(sorted(keys))
     scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=12)
     return st.recursive(
         scalars | st.sampled_from(leaves) if leaves else scalars,
-        lambda inner: st.lists(inner, max_size=4) | st.dictionaries(keys, inner, max_size=6),
+        lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from(sorted(keys)), inner, max_size=6),
         max_leaves=12,
     )
 
