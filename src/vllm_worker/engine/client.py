@@ -1,15 +1,16 @@
 """HTTP to the engine, over its Unix socket."""
 
 import base64
-from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 import orjson
 
-from vllm_worker.engine.xargs import ENVELOPE_HEADER
+from vllm_worker.engine.xargs import ENVELOPE_HEADER, NOTICE_HEADER
 from vllm_worker.failures import invalid_request
 
 _UPLOAD_ROUTES = "/v1/audio/"
@@ -25,6 +26,23 @@ class Client:
             # When this much waits unread, the socket fills and vLLM merges its outputs: slow uploads cost no memory.
             read_bufsize=2**16,
         )
+        self._numbers = itertools.count()
+        self._on_ending: dict[int, Callable[[], None]] = {}
+
+    @contextmanager
+    def notice(self, seconds: float, on_ending: Callable[[], None]) -> Iterator[dict[str, str]]:
+        """Gives the headers of a request whose end is to be announced so long ahead."""
+        number = next(self._numbers)
+        self._on_ending[number] = on_ending
+        try:
+            yield {NOTICE_HEADER: f"{number} {seconds:.4f}"} if seconds else {}
+        finally:
+            del self._on_ending[number]
+
+    def announce_ends(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            if on_ending := self._on_ending.get(number):
+                on_ending()
 
     def request(
         self,

@@ -35,6 +35,13 @@ class Pulse:
 
 
 @dataclass(frozen=True)
+class Ending:
+    """These requests are about to reach their max_tokens."""
+
+    numbers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class CoreDied:
     codes: tuple[int, ...]
 
@@ -49,7 +56,7 @@ class Gone:
     """No process of the engine is left."""
 
 
-Message = Imported | Forked | Facts | Pulse | CoreDied | Exited | Gone
+Message = Imported | Forked | Facts | Pulse | Ending | CoreDied | Exited | Gone
 _BY_NAME = {kind.__name__: kind for kind in get_args(Message)}
 
 

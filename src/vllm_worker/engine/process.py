@@ -167,6 +167,8 @@ class EngineProcess:
         match message:
             case messages.Pulse():
                 self._silent_s = 0
+            case messages.Ending(numbers):
+                self.client.announce_ends(numbers)
             case messages.Imported(can_fork):
                 self.output.enter("setup")
                 if not can_fork:

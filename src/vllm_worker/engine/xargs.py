@@ -12,3 +12,5 @@ TAPE = f"{PREFIX}tape"  # also the name of the events that bring new entries bac
 CANNOT_RESUME = f"{PREFIX}cannot_resume"
 DIVERGED = f"{PREFIX}diverged"
 PROMPT_TOKENS = "prompt_tokens"
+
+NOTICE_HEADER = "x-notice"  # see child/notice.py

@@ -18,6 +18,7 @@ from vllm_worker.jobs.limits import as_batch, batch_length, choice_count
 from vllm_worker.jobs.merge import merged
 from vllm_worker.jobs.preparation import Request, prepare
 from vllm_worker.jobs.report import Timing as Timing
+from vllm_worker.jobs.slot import UNWATCHED, Slot
 from vllm_worker.jobs.sse import Event
 from vllm_worker.startup.launcher import Engine
 
@@ -29,12 +30,19 @@ _MOST_INPUTS_MEASURED = 32
 
 class Exchange:
     def __init__(
-        self, call: Call, send: Send, *, paced: bool, job_id: str | None = None, timing: Timing | None = None
+        self,
+        call: Call,
+        send: Send,
+        *,
+        paced: bool,
+        job_id: str | None = None,
+        timing: Timing | None = None,
+        slot: Slot = UNWATCHED,
     ) -> None:
         self.timing = timing or Timing(time.monotonic())
         # vLLM builds the ids of its reply and of its trace from this.
         self._headers = call.trace_headers | ({"X-Request-Id": printable(job_id)} if job_id else {})
-        self._call, self._send, self._paced = call, send, paced
+        self._call, self._send, self._paced, self._slot = call, send, paced, slot
         self._request: Request | None = None
         self._continuation: Continuation | None = None
 
@@ -95,13 +103,15 @@ class Exchange:
             paced = self._paced and not body.get("tools") and not engine.parses_reasoning
             self._continuation = self._continuation or Continuation(self._call.route, body, paced=paced)
             body, envelope = self._continuation.next_request(), self._continuation.envelope()
-        async with engine.client.request(self._call.route, body, self._headers, envelope) as response:
-            if not response.ok:
-                raise replies.error_of_response(self._call.route, response.status, await response.read())
-            if self._continuation:
-                return await self._relay(response, self._continuation, body or {})
-            content = await response.read()
-        self.timing.on_answered()
+        notice_s = self._slot.notice_s if _is_one_sequence(self._call.route, body or {}) else 0
+        with engine.client.notice(notice_s, self._slot.on_ending) as asking:
+            async with engine.client.request(self._call.route, body, self._headers | asking, envelope) as response:
+                if not response.ok:
+                    raise replies.error_of_response(self._call.route, response.status, await response.read())
+                if self._continuation:
+                    return await self._relay(response, self._continuation, body or {})
+                content = await response.read()
+        self._slot.on_answered()
         result = orjson.loads(content) if content else {"status": "ok"}  # /health has no body
         if error := replies.error_of_result(result):
             raise error
@@ -137,7 +147,7 @@ class Exchange:
                 ended = ended or event.data is None or event.data.get("type") in _LAST_EVENTS
             if ended:
                 await response.read()  # the connection can then be used again
-                self.timing.on_answered()
+                self._slot.on_answered()
             # The role is followed at once by the first token, and the finish by usage and [DONE]. Each is one send.
             if held and (ended or (unfinished > 0 and not _is_opening(held[-1]))):
                 events, held = merged(continuation.only_new(held)), []
@@ -157,6 +167,12 @@ class Exchange:
             self.timing.prompt_tokens = (
                 usage.get("prompt_tokens") or usage.get("input_tokens") or self.timing.prompt_tokens
             )
+
+
+def _is_one_sequence(route: str, body: Body) -> bool:
+    """Then the call ends when that does."""
+    sequences = choice_count(body) * batch_length(body.get("prompt"))
+    return route in routes.RESUMABLE and sequences == 1 and not body.get("use_beam_search")
 
 
 def _one_model(listing: Body, model_id: str) -> Body:

@@ -3,7 +3,6 @@
 import os
 import socket
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +19,6 @@ class Timing:
     tokens: int = 0
     prompt_tokens: int = 0
     replays: int = 0
-    on_answered: Callable[[], None] = lambda: None  # the engine is done with the job; uploads remain
     model: str | None = None  # or the adapter; only a name that was served
     reply_id: str | None = None
 

@@ -17,6 +17,7 @@ from vllm_worker.jobs.continuation import DivergedError
 from vllm_worker.jobs.exchange import Exchange, Send, Timing
 from vllm_worker.jobs.replies import NoAnswerError
 from vllm_worker.jobs.report import log_job
+from vllm_worker.jobs.slot import UNWATCHED, Slot
 from vllm_worker.logs import log, log_bug
 from vllm_worker.startup.launcher import Engine
 from vllm_worker.supervision.gate import Ticket
@@ -35,13 +36,20 @@ class Runner:
         self._stopping = False
 
     async def run(
-        self, job_id: str, call: Call, send: Send, *, paced: bool = False, timing: Timing | None = None
+        self,
+        job_id: str,
+        call: Call,
+        send: Send,
+        *,
+        paced: bool = False,
+        timing: Timing | None = None,
+        slot: Slot = UNWATCHED,
     ) -> Any:
         """Gives the reply, or None after a stream has gone to `send`. Raises only Failure.
 
         `paced` says that each send takes a round trip, so the engine need not deliver tokens more often.
         """
-        exchange = Exchange(call, send, paced=paced, job_id=job_id, timing=timing)
+        exchange = Exchange(call, send, paced=paced, job_id=job_id, timing=timing, slot=slot)
         outcome, failure = "cancelled", None
         try:
             result = await self._within_deadline(exchange, call)

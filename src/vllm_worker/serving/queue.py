@@ -4,18 +4,23 @@ import asyncio
 import contextlib
 import time
 from collections import deque
+from functools import partial
 from typing import Any
 
+from vllm_worker.jobs.slot import Slot
 from vllm_worker.logs import log
 from vllm_worker.serving.queued_job import finish, work_on
 from vllm_worker.serving.sdk import JobApi
+from vllm_worker.serving.slots import Slots
 from vllm_worker.serving.worker import Worker
 
 _POLL_TIMEOUT_S = 90
 _YOUNG_POLL_S = 0.5  # under a backlog, a poll this young has jobs on their way back
 _EMPTY_POLL_FLOOR_S = 0.05  # in case the API answers at once rather than holding the poll
 _EARLY_STOP_S = 2
-_MOST_ONLY_UPLOADING = 64  # each is named in the heartbeat's URL
+# One for the poll that fetches a job, and on average half of one for the poll before it.
+_NOTICE_ROUND_TRIPS = float(__import__("os").environ.get("NRT", 1.5))
+_LONGEST_NOTICE_S = 0.2
 _LAST_POLL_S = 2
 
 
@@ -23,7 +28,8 @@ class Dispatcher:
     def __init__(self, worker: Worker, api: JobApi) -> None:
         self._worker, self._api = worker, api
         self._tasks: set[asyncio.Task[None]] = set()
-        self._answered: set[asyncio.Task[Any] | None] = set()
+        self._slots = Slots(lambda: worker.concurrency, worker.changed.set)
+        self._round_trips_s: deque[float] = deque(maxlen=20)
         self._cancellable: dict[str, asyncio.Task[None]] = {}
         self._early_stops: deque[tuple[str, float]] = deque(maxlen=1000)
 
@@ -32,8 +38,9 @@ class Dispatcher:
         watchers = [asyncio.create_task(watch) for watch in (self._watch_stops(), self._api.keep_heartbeat())]
         while not worker.ending.is_set():
             worker.changed.clear()
-            room = self._room()
-            if room > 0 and self._wants_jobs():
+            if not self._wants_jobs():
+                self._slots.expect_no_ends()
+            if (room := self._slots.room()) > 0 and self._wants_jobs():
                 await self._poll(room)
             else:
                 await worker.changed.wait()
@@ -44,11 +51,6 @@ class Dispatcher:
         for watcher in watchers:
             watcher.cancel()
         await self._api.close()
-
-    def _room(self) -> int:
-        """A job that is only being uploaded needs no slot. Their number is bounded for when uploads are slow."""
-        concurrency = self._worker.concurrency
-        return concurrency + min(len(self._answered), concurrency, _MOST_ONLY_UPLOADING) - len(self._tasks)
 
     def _wants_jobs(self) -> bool:
         return self._worker.supervisor.wants_jobs and not self._worker.ending.is_set()
@@ -84,27 +86,30 @@ class Dispatcher:
         if job_id in self._cancellable or stopped:  # sent again while it runs here, or cancelled on its way
             return
         self._api.hold(job_id)
-        task = self._cancellable[job_id] = asyncio.create_task(self._work(job_id, job_input))
+        place = object()  # not the id, which can come again while its end is still being uploaded
+        work = self._work(job_id, job_input, place, self._slots.add(place))
+        task = self._cancellable[job_id] = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(lambda _: self._forget(job_id, task))
+        task.add_done_callback(lambda _: self._forget(job_id, task, place))
 
-    async def _work(self, job_id: str, job_input: Any) -> None:
-        body = await work_on(job_id, job_input, self._worker, self._api.post_chunk, self._free_slot)
+    async def _work(self, job_id: str, job_input: Any, place: object, turn: asyncio.Event) -> None:
+        await turn.wait()
+        notice_s = min(_NOTICE_ROUND_TRIPS * min(self._round_trips_s, default=0), _LONGEST_NOTICE_S)
+        slot = Slot(notice_s, partial(self._slots.expect_end, place), partial(self._slots.free, place))
+        body = await work_on(job_id, job_input, self._worker, self._api.post_chunk, slot)
+        self._slots.free(place)
         del self._cancellable[job_id]  # from here on, the same id may come again through /retry
+        began_s = time.monotonic()
         await finish(job_id, body, self._api.post_result)
+        self._round_trips_s.append(time.monotonic() - began_s)
 
-    def _free_slot(self) -> None:
-        self._answered.add(asyncio.current_task())
-        self._worker.changed.set()
-
-    def _forget(self, job_id: str, task: asyncio.Task[None]) -> None:
+    def _forget(self, job_id: str, task: asyncio.Task[None], place: object) -> None:
         self._tasks.discard(task)
-        self._answered.discard(task)
+        self._slots.remove(place)
         if self._cancellable.get(job_id) is task:
             del self._cancellable[job_id]
         if job_id not in self._cancellable:
             self._api.release(job_id)
-        self._worker.changed.set()
 
     async def _watch_stops(self) -> None:
         while True:

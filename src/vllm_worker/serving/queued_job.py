@@ -12,6 +12,7 @@ from vllm_worker.jobs import routes
 from vllm_worker.jobs.calls import Call, read_job
 from vllm_worker.jobs.job_output import MAX_CHUNK_BYTES, JobOutput, result_too_large
 from vllm_worker.jobs.report import Timing, worker_report
+from vllm_worker.jobs.slot import UNWATCHED, Slot
 from vllm_worker.jobs.sse import Event
 from vllm_worker.logs import log, log_bug
 from vllm_worker.serving.metrics import Metrics
@@ -23,9 +24,7 @@ Post = Callable[[str, bytes], Awaitable[None]]
 _BRIEF_PAUSES_S = CHUNK_PAUSES_S[:4]
 
 
-async def work_on(
-    job_id: str, job_input: Any, worker: Worker, post_chunk: Post, on_answered: Callable[[], None] = lambda: None
-) -> bytes:
+async def work_on(job_id: str, job_input: Any, worker: Worker, post_chunk: Post, slot: Slot = UNWATCHED) -> bytes:
     """Streams the job's chunks, and gives the body that ends it."""
     try:
         call = read_job(job_input)
@@ -35,7 +34,7 @@ async def work_on(
         return _failed(failure)
     output = JobOutput(call, worker.settings)
     try:
-        return await _run(job_id, call, output, worker, post_chunk, on_answered)
+        return await _run(job_id, call, output, worker, post_chunk, slot)
     except Failure as known:
         failure = known
     except Exception as error:
@@ -46,9 +45,7 @@ async def work_on(
     return _failed(failure)
 
 
-async def _run(
-    job_id: str, call: Call, output: JobOutput, worker: Worker, post_chunk: Post, on_answered: Callable[[], None]
-) -> bytes:
+async def _run(job_id: str, call: Call, output: JobOutput, worker: Worker, post_chunk: Post, slot: Slot) -> bytes:
     async def send(events: list[Event]) -> None:
         for body in output.chunks(events):
             try:
@@ -59,8 +56,8 @@ async def _run(
 
     if call.route == routes.METRICS:
         return output.result(await Metrics(worker, lambda: worker.runner.in_flight).with_vllms())
-    timing = Timing(time.monotonic(), on_answered=on_answered)
-    reply = await worker.runner.run(job_id, call, send, paced=True, timing=timing)
+    timing = Timing(time.monotonic())
+    reply = await worker.runner.run(job_id, call, send, paced=True, timing=timing, slot=slot)
     result = output.result(
         reply, worker_report(timing, worker.supervisor.engine.gpu if worker.supervisor.engine else "")
     )

@@ -12,6 +12,7 @@ import torch
 import vllm
 from vllm.config import CacheConfig
 from vllm.engine.async_llm_engine import AsyncLLMEngine
+from vllm.v1.engine.output_processor import RequestState
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 from vllm.v1.structured_output.request import StructuredOutputRequest
 
@@ -62,6 +63,7 @@ def _members() -> Iterator[str]:
         ("AsyncLLMEngine", dir(AsyncLLMEngine), ("errored", "get_supported_tasks")),
         ("SamplingParams", dir(vllm.SamplingParams), ("clone", "extra_args", "min_tokens", *streams.NEEDS_HISTORY)),
         ("CacheConfig", [field.name for field in dataclasses.fields(CacheConfig)], ("kv_cache_size_tokens",)),
+        ("RequestState", list(inspect.signature(RequestState).parameters), ("max_tokens_param",)),
         ("StructuredOutputRequest", dir(StructuredOutputRequest), ("grammar", "reasoning_ended")),
         ("StructuredOutputGrammar", dir(StructuredOutputGrammar), ("fill_bitmask", "accept_tokens")),
     )

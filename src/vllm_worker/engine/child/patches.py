@@ -60,6 +60,7 @@ class Patch:
 
 
 _ENGINE = "vllm.v1.engine.async_llm:AsyncLLM"
+_OUTPUTS = "vllm.v1.engine.output_processor"
 _RENDERER = "vllm.renderers.hf:HfRenderer"
 _GRAMMARS = "vllm.v1.structured_output:StructuredOutputManager"
 
@@ -69,6 +70,12 @@ GENERATE = Patch(
     "vllm.entrypoints.openai.chat_completion.serving",
     "streams are taped, paced and resumed",
     ("self", "prompt", "sampling_params", "request_id"),
+)
+NEW_REQUEST = Patch(
+    f"{_OUTPUTS}:RequestState", "from_new_request", f"{_OUTPUTS}:OutputProcessor", "a request's end is foreseen"
+)
+PROCESS_OUTPUTS = Patch(
+    f"{_OUTPUTS}:OutputProcessor", "process_outputs", _ENGINE, NEW_REQUEST.why, ("self", "engine_core_outputs")
 )
 PULSE = Patch(_ENGINE, "is_sleeping", "vllm.v1.engine.core", "EngineCore answers it between steps", ("self",))
 CREATE_GRAMMAR = Patch(

@@ -22,7 +22,7 @@ from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_worker.engine import messages
-from vllm_worker.engine.child import core, cpu, evidence, kernels, resolvers, streams
+from vllm_worker.engine.child import core, cpu, evidence, kernels, notice, resolvers, streams
 from vllm_worker.engine.child.items import ItemsMiddleware
 from vllm_worker.engine.child.overlap import Overlap
 from vllm_worker.engine.child.patches import MOST_PROMPTS, PULSE
@@ -30,7 +30,7 @@ from vllm_worker.engine.child.tape import TapeMiddleware
 from vllm_worker.engine.xargs import MAX_PROMPTS_VARIABLE
 
 _PULSE_INTERVAL_S = 0.2
-_MIDDLEWARE = (ItemsMiddleware, TapeMiddleware)  # the last is the outermost
+_MIDDLEWARE = (ItemsMiddleware, TapeMiddleware, notice.NoticeMiddleware)  # the last is the outermost
 # What EngineCore imports at every start. None of them initialises CUDA, which would rule out forking.
 _GPU_MODULES = (
     "vllm.v1.worker.gpu_worker",
@@ -85,6 +85,7 @@ def serve(pipe: int, arguments: list[str]) -> NoReturn:
         args.middleware = [*args.middleware, *(f"{kind.__module__}.{kind.__name__}" for kind in _MIDDLEWARE)]
         configure_logging_from_args(args)
         streams.install()
+        notice.install(pipe)
         core.install()
         resolvers.install()
         uvloop.run(_run(pipe, args, helpers))
