@@ -25,6 +25,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _SHORTEST_SECRET = 8  # blanking a shorter value would blank ordinary words
 _MOST_WAITING_LINES = 10_000
 _FLUSH_S = 2
+_REST_S = 0.02  # waking the thread for each line costs more than writing it
 
 _secrets: set[str] = set()
 
@@ -74,6 +75,8 @@ class _Writer:
             if self._dropped and self._lines.empty():
                 dropped, self._dropped = self._dropped, 0
                 log.warning("%d lines were dropped, as the log was not being read.", dropped)
+            if self._lines.empty():
+                time.sleep(_REST_S)
 
 
 def _write_all(content: bytes) -> None:

@@ -32,6 +32,16 @@ class LogReader:
         self.shards_loaded = 0
         self._phase_began = time.monotonic()
         self._is_starting = True
+        self._is_held = False
+
+    def hold(self) -> None:
+        """The download is what the start waits for, so that is what is shown and timed."""
+        self._is_held = True
+
+    def go_on(self) -> None:
+        self._is_held = False
+        self.phase_s, self._phase_began = dict.fromkeys(self.phase_s, 0.0), time.monotonic()
+        progress(phase=self.phase)
 
     def end_of_start(self) -> None:
         self.enter("ready")
@@ -43,7 +53,8 @@ class LogReader:
             self.phase_s[self.phase] = now - self._phase_began
             self.phase, self._phase_began = phase, now
             self.progress += 1
-            progress(phase=phase)
+            if not self._is_held:
+                progress(phase=phase)
 
     def add(self, line: str) -> None:
         if _DROPPED.search(line):

@@ -14,7 +14,7 @@ from typing import Any
 from vllm_worker.config.flags import Options
 from vllm_worker.diagnosis import causes
 from vllm_worker.engine import messages, stall
-from vllm_worker.engine.child.evidence import ERRORS_FILE_VARIABLE
+from vllm_worker.engine.child.evidence import ERRORS_FILE_VARIABLE, HOLD_FILE
 from vllm_worker.engine.client import Client
 from vllm_worker.engine.fork_client import ForkServer
 from vllm_worker.engine.log_reader import LogReader
@@ -40,6 +40,7 @@ class EngineProcess:
         # Socket paths are limited to 107 bytes, and TMPDIR can be long.
         self._folder = Path(tempfile.mkdtemp(prefix="vllm-worker-", dir="/tmp"))
         self._errors_file = self._folder / "errors.jsonl"
+        self._hold_file = self._folder / HOLD_FILE
         self.socket_path = self._folder / "engine.sock"
         self.client = Client(self.socket_path)
         self.output = LogReader("setup" if server.imported else "imports")
@@ -55,10 +56,30 @@ class EngineProcess:
         server.on_message, server.on_output = self._handle, self.output.add
         server.listen()
 
+    def set_up(self, arguments: list[str], env: dict[str, str], *, spawn: bool) -> None:
+        """Does the part of a start that needs no weights. `start` lets it go on."""
+        self._hold_file.touch()
+        self.output.hold()
+        self._fork(arguments, env, spawn)
+
+    @property
+    def is_held(self) -> bool:
+        """By `set_up`, with nothing gone wrong."""
+        is_out_of_step = self.down.is_set() or self._errors_file.exists() or self._listening.is_set()
+        return self._hold_file.exists() and not is_out_of_step
+
     async def start(
         self, arguments: list[str], env: dict[str, str], *, spawn: bool, timeout_s: float, trial: dict[str, Any] | None
     ) -> bool:
         """`trial` is a completion that a generating engine must survive to count as started."""
+        if self._hold_file.exists():
+            self._hold_file.unlink()
+            self.output.go_on()
+        else:
+            self._fork(arguments, env, spawn)
+        return await _first_of(self._answers(trial), self._watch_start(timeout_s, spawn)) is True
+
+    def _fork(self, arguments: list[str], env: dict[str, str], spawn: bool) -> None:
         spec = {
             "arguments": [*arguments, f"--uds={self.socket_path}"],
             "env": env | {ERRORS_FILE_VARIABLE: str(self._errors_file)},
@@ -66,7 +87,6 @@ class EngineProcess:
         }
         (self._folder / "spec.json").write_text(json.dumps(spec))
         self._server.fork(self._folder / "spec.json")
-        return await _first_of(self._answers(trial), self._watch_start(timeout_s, spawn)) is True
 
     async def _answers(self, trial: dict[str, Any] | None) -> bool:
         await self._listening.wait()

@@ -1,6 +1,7 @@
 """Brings the parts of a deployment onto disk."""
 
 import shutil
+from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,12 +43,18 @@ class Downloader:
                     {"needed_gib": gib(needed), "free_gib": gib(free)},
                 )
 
-    def place_of(self, part: Located) -> str:
+    def destination(self, part: Located) -> str:
         """What vLLM is given for the part."""
-        return part.source.label if isinstance(part.source, ObjectStore) else str(self.folder_of(part))
+        if isinstance(part.source, ObjectStore):
+            return part.source.label
+        return str(part.source.path if isinstance(part.source, Folder) else _Copy.of(part, self._root(part)).snapshot)
 
-    def folder_of(self, part: Located) -> Path:
-        """Downloads the part if it is not on disk yet."""
+    def place_of(self, part: Located, before_weights: Callable[[], object] = lambda: None) -> str:
+        """The destination, once the part is there."""
+        return part.source.label if isinstance(part.source, ObjectStore) else str(self.folder_of(part, before_weights))
+
+    def folder_of(self, part: Located, before_weights: Callable[[], object] = lambda: None) -> Path:
+        """Downloads the part if it is not on disk yet. `before_weights` is called when only they are left."""
         if isinstance(part.source, Folder):
             return part.source.path
         copy = _Copy.of(part, self._root(part))
@@ -55,10 +62,15 @@ class Downloader:
         self.fetched_bytes += missing_bytes
         with_xet = bool(missing_bytes and part.weight_files) and copy.repo.comes_through_xet(part.weight_files[0])
         pool = ThreadPoolExecutor(_PARALLEL_FILES)
+
+        def fetch(names: list[str]) -> None:
+            self._watch({pool.submit(copy.fetch, name, with_xet) for name in names}, copy, missing_bytes)
+
         try:
             # Small files first: to earlier releases, a copy is complete once its weights are there.
-            for names in ([name for name in part.files if name not in part.weight_files], part.weight_files):
-                self._watch({pool.submit(copy.fetch, name, with_xet) for name in names}, copy, missing_bytes)
+            fetch([name for name in part.files if name not in part.weight_files])
+            before_weights()
+            fetch(part.weight_files)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         integrity.record(copy.snapshot, copy.repo.files, checked=part.files)

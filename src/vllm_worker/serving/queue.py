@@ -19,7 +19,7 @@ _YOUNG_POLL_S = 0.5  # under a backlog, a poll this young has jobs on their way 
 _EMPTY_POLL_FLOOR_S = 0.05  # in case the API answers at once rather than holding the poll
 _EARLY_STOP_S = 2
 # One for the poll that fetches a job, and on average half of one for the poll before it.
-_NOTICE_ROUND_TRIPS = float(__import__("os").environ.get("NRT", 1.5))
+_NOTICE_ROUND_TRIPS = 1.5
 _LONGEST_NOTICE_S = 0.2
 _LAST_POLL_S = 2
 

@@ -1,9 +1,10 @@
 """Starts engines for the supervisor: the checks once, then one process for each attempt."""
 
 import asyncio
+import concurrent.futures
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from vllm_worker.config.flags import AUTO_CONTEXT, Options, as_variables, to_arg
 from vllm_worker.config.schema import Schema
 from vllm_worker.diagnosis.remedies import FP8_CACHE, LARGER_GPU, Remedy, advice
 from vllm_worker.engine.client import Client
+from vllm_worker.engine.installation import Installation
 from vllm_worker.engine.kernel_plan import KERNELS_VARIABLE
 from vllm_worker.engine.process import EngineProcess, Facts
 from vllm_worker.engine.trial import trial_for
@@ -96,12 +98,36 @@ class Launcher:
         self._schema = self._head_start.schema or await asyncio.to_thread(self._head_start.describe)
         if not self._is_closed:  # a second look will likely fail again, and need no engine
             self._head_start.fork_server()
-        self._prepared = await asyncio.to_thread(
-            prepare, self._environ, self._schema, shards_loaded=self._shards_loaded
+        early: concurrent.futures.Future[Prepared] = concurrent.futures.Future()
+        preparing = asyncio.create_task(
+            asyncio.to_thread(
+                prepare, self._environ, self._schema, shards_loaded=self._shards_loaded, on_set_up=early.set_result
+            )
         )
+        try:
+            await asyncio.wait([preparing, asyncio.wrap_future(early)], return_when=asyncio.FIRST_COMPLETED)
+            self._prepared = preparing.result() if preparing.done() else early.result()
+            await asyncio.to_thread(self._fill_cache, installation)
+            if not preparing.done():
+                await self._set_up_beside(preparing)
+            self._prepared = preparing.result()
+        finally:
+            preparing.cancel()
+
+    async def _set_up_beside(self, download: Awaitable[object]) -> None:
+        """If this engine fails, that counts for nothing: the first attempt is then made with the weights there."""
+        caution = Caution()
+        options = self._options(caution)
+        self._process = process = self._new_process(options)
+        process.set_up(self._arguments(options, caution), self._environment(), spawn=self._spawns(caution))
+        await download
+        if not process.is_held:
+            await process.stop()
+
+    def _fill_cache(self, installation: Installation) -> None:
         self._cache = cache_for(self._prepared)
-        await asyncio.to_thread(self._cache.restore, installation.home / "modelinfos")
-        await asyncio.to_thread(self._cache.link_kernels, installation.kernels / str(self._architecture))
+        self._cache.restore(installation.home / "modelinfos")
+        self._cache.link_kernels(installation.kernels / str(self._architecture))
 
     def _shards_loaded(self) -> int:
         """All of them once an engine has served, whatever its log said."""
@@ -121,19 +147,16 @@ class Launcher:
             raise self._with_advice(failure) from None
 
     async def _launch(self, caution: Caution) -> Engine:
-        began, deployment = time.monotonic(), self._prepared.deployment
-        settings, options = deployment.settings, self._options(caution)
-        if self._process:
-            await self._wait_for_gpu_memory()
-        if caution.is_second_try and not self._first and self._cache.is_shared:
-            self._cache.discard()  # it may be what broke the last attempt
-        size_file = self._size_file(caution)
-        self._process = process = EngineProcess(self._head_start.fork_server(), options | self._circumstances())
+        began, options = time.monotonic(), self._options(caution)
+        if not (self._process and self._process.is_held):
+            await self._clear_the_way(caution)
+            self._process = self._new_process(options)
+        process = self._process
         started = await process.start(
-            [*to_arguments(options | known_size.recall(size_file), self._schema), *deployment.raw_arguments],
+            self._arguments(options, caution),
             self._environment(),
-            spawn=caution.spawn or settings.engine_start_method == "spawn",
-            timeout_s=settings.vllm_startup_timeout,
+            spawn=self._spawns(caution),
+            timeout_s=self._prepared.deployment.settings.vllm_startup_timeout,
             trial=None,
         )
         # Without a trial, an engine that every request kills would get each job blamed in turn.
@@ -142,10 +165,26 @@ class Launcher:
             raise await process.autopsy()
         await self._check_context(process)
         self._log_start(process, began)
-        known_size.remember(size_file, process.facts.kv_bytes)
+        known_size.remember(self._size_file(caution), process.facts.kv_bytes)
         self._first, process.has_served = self._first or process.facts, True
         asyncio.get_running_loop().run_in_executor(None, self._cache.publish)
         return self._engine(process, options, passed_trial)
+
+    async def _clear_the_way(self, caution: Caution) -> None:
+        if self._process:
+            await self._wait_for_gpu_memory()
+        if caution.is_second_try and not self._first and self._cache.is_shared:
+            self._cache.discard()  # it may be what broke the last attempt
+
+    def _new_process(self, options: Options) -> EngineProcess:
+        return EngineProcess(self._head_start.fork_server(), options | self._circumstances())
+
+    def _arguments(self, options: Options, caution: Caution) -> list[str]:
+        sized = options | known_size.recall(self._size_file(caution))
+        return [*to_arguments(sized, self._schema), *self._prepared.deployment.raw_arguments]
+
+    def _spawns(self, caution: Caution) -> bool:
+        return caution.spawn or self._prepared.deployment.settings.engine_start_method == "spawn"
 
     def _size_file(self, caution: Caution) -> Path | None:
         """Only for a first attempt, so that a size that does not work here costs no more than that."""

@@ -5,7 +5,9 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 from vllm_worker.config.deployment import Deployment, read_deployment
@@ -41,9 +43,17 @@ class Prepared:
 
 
 def prepare(
-    environ: Mapping[str, str], schema: Schema, *, distrust: bool = False, shards_loaded: Callable[[], int] = lambda: 0
+    environ: Mapping[str, str],
+    schema: Schema,
+    *,
+    distrust: bool = False,
+    shards_loaded: Callable[[], int] = lambda: 0,
+    on_set_up: Callable[[Prepared], object] = lambda prepared: None,
 ) -> Prepared:
-    """Blocks. Raises Failure. With `distrust`, copies on disk are checked against their hashes."""
+    """Blocks. Raises Failure. With `distrust`, copies on disk are checked against their hashes.
+
+    `on_set_up` is called if an engine can set up now, while the model's weights download.
+    """
     began = time.monotonic()
     deployment = read_deployment(environ, schema)
     for secret in filter(None, (deployment.settings.hf_token, deployment.settings.api_key)):
@@ -64,11 +74,23 @@ def prepare(
     _warm_page_cache(parts.model, hardware.host_ram_bytes or 0, shards_loaded)
     options = plan.options | _paths(deployment, parts, downloader)
     options = {"disable_uvicorn_access_log": True} | options | {"allowed_media_domains": _NO_MEDIA_HOSTS}
+    prepared = Prepared(deployment, case, plan, options, "", was_mended=any(part.copy for part in parts.all))
+    if _sets_up_without_weights(parts, options):
+        downloader.place_of(parts.model, before_weights=partial(on_set_up, prepared))
+    else:
+        downloader.place_of(parts.model)
     download_s = time.monotonic() - checked
     speed = f" at {downloader.fetched_bytes / MIB / download_s:.0f} MiB/s" if downloader.fetched_bytes else " (on disk)"
     log.info("Weights are in %s.", options["model"])
     phases = f"checks {checked - began:.1f} s, download {download_s:.1f} s{speed}"
-    return Prepared(deployment, case, plan, options, phases, was_mended=any(part.copy for part in parts.all))
+    return replace(prepared, phases=phases)
+
+
+def _sets_up_without_weights(parts: Parts, options: Options) -> bool:
+    """vLLM tells other formats by the files that it sees, and a repo's own code may read anything."""
+    names = parts.model.weight_files
+    is_usual = bool(names) and all(fnmatch(name, "model*.safetensors") for name in names)
+    return is_usual and not options.get("trust_remote_code")
 
 
 def _accepted_plan(case: Case, deployment: Deployment) -> Plan:
@@ -91,8 +113,11 @@ def _warm_page_cache(model: Located, ram_bytes: int, shards_loaded: Callable[[],
 
 
 def _paths(deployment: Deployment, parts: Parts, downloader: Downloader) -> Options:
-    """vLLM gets local paths only, so it never asks the Hub and cannot serve other weights than the pinned ones."""
-    model = downloader.place_of(parts.model)
+    """vLLM gets local paths only, so it never asks the Hub and cannot serve other weights than the pinned ones.
+
+    All but the model are downloaded.
+    """
+    model = downloader.destination(parts.model)
     if gguf := next((name for name in parts.model.weight_files if name.endswith(".gguf")), None):
         model += f"/{gguf}"
     paths: Options = {"model": model, "served_model_name": deployment.served_names}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from vllm_worker.engine.child import evidence
+from vllm_worker.engine.child import evidence, hold
 from vllm_worker.engine.child.patches import ADVANCE_GRAMMAR, CREATE_GRAMMAR, SIZE_KV_CACHE
 from vllm_worker.engine.xargs import RESUME_TOKEN_IDS
 
@@ -16,6 +16,7 @@ _MOST_GRAMMAR_DEBT_S = 1.0
 
 
 def install() -> None:
+    hold.install()
     SIZE_KV_CACHE.wrap(_note_kv_bytes)
     CREATE_GRAMMAR.wrap(_create_grammar)
 

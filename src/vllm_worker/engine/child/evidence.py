@@ -16,6 +16,7 @@ from typing import Any
 from vllm_worker.engine.messages import Message, encode
 
 ERRORS_FILE_VARIABLE = "WORKER_ERRORS_FILE"
+HOLD_FILE = "hold"
 # These log an exception only when the engine is going down. Other loggers also report those of single requests.
 FATAL_MESSAGES = (
     "EngineCore encountered a fatal",
@@ -33,6 +34,11 @@ def send(messages_fd: int, message: Message) -> None:
 
 def kv_bytes_file() -> Path:
     return Path(os.environ[ERRORS_FILE_VARIABLE]).with_name("kv_bytes")
+
+
+def hold_file() -> Path:
+    """While it exists, the weights are not all there."""
+    return Path(os.environ[ERRORS_FILE_VARIABLE]).with_name(HOLD_FILE)
 
 
 def record(error: BaseException) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import gc
-import importlib
+import importlib.metadata
 import json
 import os
 import signal
@@ -11,10 +11,11 @@ import sys
 import traceback
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest import mock
 
-from vllm_worker import lifetime
+from vllm_worker import lifetime, scheduling
 from vllm_worker.engine import messages
-from vllm_worker.engine.child import evidence
+from vllm_worker.engine.child import ahead, evidence
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
 
@@ -23,6 +24,7 @@ def main(messages_fd: str) -> None:
     pipe = int(messages_fd)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     lifetime.die_with_parent(signal.SIGTERM)
+    scheduling.work_at_once()
     lifetime.adopt_orphans()
     lifetime.tie_forks_to_parent()
     evidence.record_errors()
@@ -41,7 +43,10 @@ def main(messages_fd: str) -> None:
 
 def _import_vllm() -> None:
     gc.disable()  # imports make millions of objects that all stay, and the collector would walk them again and again
-    importlib.import_module("vllm_worker.engine.child.server").preload()
+    installed = ahead.begin(importlib.metadata.packages_distributions)  # transformers asks, once torch is imported
+    with mock.patch.object(importlib.metadata, "packages_distributions", installed):
+        importlib.import_module("vllm_worker.engine.child.server").preload()
+    installed()
     gc.freeze()  # later collections then leave the shared pages untouched
     gc.enable()
 

@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing
 import os
 import pkgutil
-import signal
 import time
 from pathlib import Path
 
@@ -49,6 +48,8 @@ def build_beside_the_load() -> list[int]:
         if (pid := os.fork()) == 0:
             try:
                 os.nice(19)
+                if helper == 0:
+                    _build_driver_module()
                 for kernel in slowest_first[helper::helpers]:
                     with contextlib.suppress(Exception):  # vLLM then builds it, or fails, by itself
                         _build(kernel)
@@ -58,11 +59,10 @@ def build_beside_the_load() -> list[int]:
     return pids
 
 
-def dismiss(helpers: list[int]) -> None:
-    for pid in helpers:
-        with contextlib.suppress(OSError):
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+def _build_driver_module() -> None:
+    """Triton compiles it with gcc, against the host's driver, before its first kernel."""
+    with contextlib.suppress(Exception):
+        pkgutil.resolve_name("triton.backends.nvidia.driver:CudaUtils")()
 
 
 def _numbers(text: str) -> list[int]:

@@ -7,8 +7,8 @@ would otherwise fail without a sound.
 import contextlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
 
@@ -21,22 +21,13 @@ class Patch:
     why: str
     parameters: tuple[str, ...] = ()  # that the target must still begin with
     on_cpu_only: bool = False
-    later_module: str | None = None  # that holds and uses the name in vLLM 0.35
-    later_parameters: tuple[str, ...] = ()
-
-    def _place(self) -> tuple[Any, str]:
-        """The owner, and who uses the name."""
-        with contextlib.suppress(*((ImportError, AttributeError) if self.later_module else ())):
-            getattr(owner := pkgutil.resolve_name(self.owner), self.name)
-            return owner, self.used_in
-        return pkgutil.resolve_name(str(self.later_module)), str(self.later_module)
+    later: Mapping[str, Any] = field(default_factory=dict)  # the fields that differ in vLLM 0.35
 
     def original(self) -> Any:
-        return getattr(self._place()[0], self.name)
+        return getattr(self._holder(), self.name)
 
     def set(self, value: Any) -> None:
-        self.original()
-        setattr(self._place()[0], self.name, value)
+        setattr(self._holder(), self.name, value)
 
     def wrap(self, wrapper: Callable[..., Any]) -> None:
         """The wrapper gets the original, and then its arguments."""
@@ -44,24 +35,43 @@ class Patch:
         self.set(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
     def set_for_now(self, value: Any) -> contextlib.AbstractContextManager[Any]:
-        return mock.patch.object(self._place()[0], self.name, value)
+        return mock.patch.object(self._holder(), self.name, value)
 
     def breaches(self) -> Iterator[str]:
+        found = list(self._own_breaches())
+        if found and (not self.later or any(self._later_variant().breaches())):
+            yield from found
+
+    def _later_variant(self) -> "Patch":
+        return replace(self, later={}, **self.later)
+
+    def _holder(self) -> Any:
         try:
-            target, user = self.original(), inspect.getsource(pkgutil.resolve_name(self._place()[1]))
+            holder = pkgutil.resolve_name(self.owner)
+            getattr(holder, self.name)
+        except (ImportError, AttributeError):
+            if not self.later:
+                raise
+            return self._later_variant()._holder()
+        return holder
+
+    def _own_breaches(self) -> Iterator[str]:
+        try:
+            target = getattr(pkgutil.resolve_name(self.owner), self.name)
+            user = inspect.getsource(pkgutil.resolve_name(self.used_in))
         except (ImportError, AttributeError) as error:
             yield f"{self.owner}.{self.name} ({self.why}): {error}"
             return
         if self.name != "__init__" and self.name not in user:
             yield f"{self.used_in} no longer uses {self.name} ({self.why})"
-        accepted = [names for names in (self.parameters, self.later_parameters) if names]
-        if accepted and not any(tuple(inspect.signature(target).parameters)[: len(each)] == each for each in accepted):
+        if self.parameters and tuple(inspect.signature(target).parameters)[: len(self.parameters)] != self.parameters:
             yield f"{self.owner}.{self.name} no longer takes {', '.join(self.parameters)} ({self.why})"
 
 
 _ENGINE = "vllm.v1.engine.async_llm:AsyncLLM"
 _OUTPUTS = "vllm.v1.engine.output_processor"
 _RENDERER = "vllm.renderers.hf:HfRenderer"
+_LOADERS = "vllm.model_executor.model_loader"
 _GRAMMARS = "vllm.v1.structured_output:StructuredOutputManager"
 
 GENERATE = Patch(
@@ -84,7 +94,7 @@ CREATE_GRAMMAR = Patch(
     f"{_GRAMMARS}.grammar_init",
     "a grammar is resumed and timed",
     ("self", "request"),
-    later_parameters=("request", "backend"),
+    later={"parameters": ("request", "backend")},
 )
 ADVANCE_GRAMMAR = Patch(
     _GRAMMARS,
@@ -99,7 +109,7 @@ SIZE_KV_CACHE = Patch(
     "vllm.v1.engine.core:EngineCore",
     "a restart is sized from the measured cache",
     ("vllm_config", "kv_cache_specs", "available_memory"),
-    later_parameters=("vllm_config", "layer_configs", "available_memory"),
+    later={"parameters": ("vllm_config", "layer_configs", "available_memory")},
 )
 BUILD_RENDERER = Patch(
     _RENDERER, "__init__", _RENDERER, "the tokenizer is copied while the model loads", ("self", "config", "tokenizer")
@@ -110,7 +120,7 @@ COPY_TOKENIZER = Patch(
     _RENDERER,
     BUILD_RENDERER.why,
     ("tokenizer",),
-    later_module="vllm.renderers.base",
+    later={"owner": "vllm.renderers.base", "used_in": "vllm.renderers.base"},
 )
 AFTER_FORK = Patch(
     _RENDERER, "start_mm_warmup_in_background", "vllm.v1.engine.core_client", "threads are safe from here", ("self",)
@@ -132,6 +142,27 @@ INSPECT_MODEL = Patch(
     "the registry cache is filled in one process",
     ("fn",),
 )
+LIST_WEIGHTS = Patch(
+    f"{_LOADERS}.default_loader:DefaultModelLoader",
+    "_prepare_weights",
+    f"{_LOADERS}.default_loader:DefaultModelLoader._get_weights_iterator",
+    "the engine waits for the download",
+)
+CREATE_LOADER = Patch(
+    f"{_LOADERS}.base_loader:BaseModelLoader", "__init__", _LOADERS, LIST_WEIGHTS.why, ("self", "load_config")
+)
+READ_HEADERS = Patch(
+    "vllm.transformers_utils.config",
+    "_read_safetensors_metadata_in_dir",
+    "vllm.transformers_utils.config:get_safetensors_params_metadata",
+    LIST_WEIGHTS.why,
+)
+PAUSE_COLLECTOR = Patch(
+    "vllm.utils.gc_utils", "freeze_gc_for_cudagraph_capture", "vllm.utils.gc_utils", "the imports stay frozen"
+)
+WATCH_TILELANG = Patch(
+    "vllm.utils.jit_monitor", "_setup_tilelang_jit_hook", "vllm.utils.jit_monitor:activate", "TileLang is not imported"
+)
 START_METHOD = Patch(
     "vllm.envs", "VLLM_WORKER_MULTIPROC_METHOD", "vllm.utils.system_utils", "the CPU forks too", on_cpu_only=True
 )
@@ -141,7 +172,7 @@ ALLOCATE_KV_CACHE = Patch(
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner",
     "the CPU's cache is zeroed on first use",
     on_cpu_only=True,
-    later_module="vllm.v1.worker.cpu.attn_utils",
+    later={"owner": "vllm.v1.worker.cpu.attn_utils", "used_in": "vllm.v1.worker.cpu.attn_utils"},
 )
 
 

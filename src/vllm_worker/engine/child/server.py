@@ -2,14 +2,13 @@
 
 import argparse
 import asyncio
-import contextlib
 import importlib
 import json
 import multiprocessing.connection
 import os
 import sys
 import traceback
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,8 +20,9 @@ from vllm.logger import configure_logging_from_args
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from vllm_worker import lifetime, scheduling
 from vllm_worker.engine import messages
-from vllm_worker.engine.child import core, cpu, evidence, kernels, notice, resolvers, streams
+from vllm_worker.engine.child import core, cpu, cuda, evidence, kernels, notice, resolvers, standby, streams
 from vllm_worker.engine.child.items import ItemsMiddleware
 from vllm_worker.engine.child.overlap import Overlap
 from vllm_worker.engine.child.patches import MOST_PROMPTS, PULSE
@@ -31,13 +31,6 @@ from vllm_worker.engine.xargs import MAX_PROMPTS_VARIABLE
 
 _PULSE_INTERVAL_S = 0.2
 _MIDDLEWARE = (ItemsMiddleware, TapeMiddleware, notice.NoticeMiddleware)  # the last is the outermost
-# What EngineCore imports at every start. None of them initialises CUDA, which would rule out forking.
-_GPU_MODULES = (
-    "vllm.v1.worker.gpu_worker",
-    "vllm.v1.worker.gpu.model_runner",
-    "vllm.v1.attention.backends.flash_attn",
-    "vllm.model_executor.models.llama",
-)
 
 
 class BadArgumentsError(Exception):
@@ -54,9 +47,8 @@ def preload() -> None:
     importlib.import_module("vllm.v1.engine.async_llm")
     if current_platform.is_cpu():
         cpu.preload()
-    for name in _GPU_MODULES if current_platform.is_cuda() else ():
-        with contextlib.suppress(Exception):  # vLLM meets the same error if it needs the module
-            importlib.import_module(name)
+    elif current_platform.is_cuda():
+        cuda.preload()
 
 
 def make_parser() -> Any:
@@ -88,7 +80,11 @@ def serve(pipe: int, arguments: list[str]) -> NoReturn:
         notice.install(pipe)
         core.install()
         resolvers.install()
-        uvloop.run(_run(pipe, args, helpers))
+        with ExitStack() as while_starting:
+            while_starting.callback(lifetime.dismiss, helpers)
+            if current_platform.is_cuda():
+                while_starting.enter_context(standby.standing_by())
+            uvloop.run(_run(pipe, args, while_starting))
     except BaseException as error:
         evidence.record(error)
         traceback.print_exc()
@@ -102,12 +98,13 @@ def _exit() -> NoReturn:
     os._exit(1)
 
 
-async def _run(pipe: int, args: argparse.Namespace, helpers: list[int]) -> None:
+async def _run(pipe: int, args: argparse.Namespace, while_starting: ExitStack) -> None:
     address, sock = setup_server(args, reuse_port=False)
     async with AsyncExitStack() as stack:
         with Overlap().while_waiting():
             engine = await stack.enter_async_context(build_async_engine_client(args))
-        kernels.dismiss(helpers)
+        while_starting.close()
+        scheduling.work_in_batches()
         sock.listen(2048)  # the worker's first request now waits for the app, so nobody has to poll
         evidence.send(pipe, await _facts(engine))
         children = multiprocessing.active_children()

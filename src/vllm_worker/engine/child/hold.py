@@ -1,0 +1,30 @@
+"""Lets the engine set up while its weights download: whatever needs them waits until they are all there."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from vllm_worker.engine.child import evidence
+from vllm_worker.engine.child.patches import CREATE_LOADER, LIST_WEIGHTS, READ_HEADERS
+
+_LOOK_AGAIN_S = 0.02
+
+
+def install() -> None:
+    if evidence.hold_file().exists():
+        READ_HEADERS.wrap(_once_downloaded)
+        LIST_WEIGHTS.wrap(_once_downloaded)
+        CREATE_LOADER.wrap(_create_loader)
+
+
+def _once_downloaded(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    while evidence.hold_file().exists():
+        time.sleep(_LOOK_AGAIN_S)
+    return call(*args, **kwargs)
+
+
+def _create_loader(create: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only of the default loader is it known when it looks for the files. Another might take some for all."""
+    if type(loader).__name__ == "DefaultModelLoader":
+        return create(loader, *args, **kwargs)
+    return _once_downloaded(create, loader, *args, **kwargs)

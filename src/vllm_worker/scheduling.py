@@ -1,0 +1,26 @@
+"""How the processes that only relay requests share the cores with EngineCore. Standard library only."""
+
+import contextlib
+import gc
+import os
+import sys
+
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # at the default, the objects of requests under way are walked again and again
+
+
+def work_in_batches() -> None:
+    """A wake-up then takes no core from EngineCore, and finds more to do. The share of the CPU stays the same."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    if sys.platform == "linux":
+        _set_policy(os.SCHED_BATCH)
+
+
+def work_at_once() -> None:
+    """For a child, which inherits the policy."""
+    if sys.platform == "linux":
+        _set_policy(os.SCHED_OTHER)
+
+
+def _set_policy(policy: int) -> None:
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, policy, os.sched_param(0))
