@@ -22,7 +22,8 @@ import uvloop
 from benchmarks import rig
 from vllm_worker.engine.installation import Installation, engine_environment
 
-SHORT_JOBS, STREAMS, IDLE_SAMPLES = 600, 150, 25
+SHORT_JOBS, STREAMS, IDLE_SAMPLES, WARM_UP = 600, 150, 5, 60
+CALLERS = int(rig.SETTINGS["MAX_CONCURRENCY"])
 # name, digits, and whether more is better
 MEASURES = {
     "start": ("Process start to first answer, s", 1, False),
@@ -49,88 +50,109 @@ async def measure_start(command, verbose):
         return figures
 
 
-async def measure_serving(command, model, verbose):
-    async with rig.behind_endpoint(command, model, verbose=verbose) as run:
+class BehindTheQueue:
+    def __init__(self, run):
+        self.run, self.last_jobs = run, []
 
-        async def first_token():
-            job = run.board.submit(rig.chat(8, True))
-            await job.changed.until(lambda: job.ended or any(HAS_TEXT.search(chunk) for chunk in job.unread), None)
+    async def per_second(self, count, tokens, stream):
+        self.last_jobs, took_s = await self.run.backlog([rig.chat(tokens, stream)] * count)
+        return count / took_s
+
+    async def first_token(self):
+        """Yields at the first token, and ends with the stream."""
+        job = self.run.board.submit(rig.chat(8, True))
+        await job.changed.until(lambda: job.ended or any(HAS_TEXT.search(chunk) for chunk in job.unread), None)
+        yield
+        await self.run.finish(job)
+
+
+class EngineAlone:
+    """With as many callers as a worker has slots, and no network's delay."""
+
+    def __init__(self, session):
+        self._session = session
+
+    def _post(self, tokens, stream):
+        return self._session.post("/v1/chat/completions", json=rig.chat(tokens, stream)["openai_input"])
+
+    async def per_second(self, count, tokens, stream):
+        async def caller():
+            for _ in range(count // CALLERS):
+                async with self._post(tokens, stream) as response:
+                    response.raise_for_status()
+                    await response.read()
+
+        began_s = time.monotonic()
+        await asyncio.gather(*(caller() for _ in range(CALLERS)))
+        return count / (time.monotonic() - began_s)
+
+    async def first_token(self):
+        async with self._post(8, True) as response:
+            while not HAS_TEXT.search((await response.content.readline()).decode() or '"content":"x'):
+                pass
             yield
-            await run.finish(job)
-
-        await run.backlog([rig.chat(8, True)] * 60)
-        figures = {"first_token": await idle_latency_ms(first_token)}
-        figures["short"] = SHORT_JOBS / (await run.backlog([rig.chat(8, False)] * SHORT_JOBS))[1]
-        jobs, took_s = await run.backlog([rig.chat(128, True)] * STREAMS)
-        return figures | {
-            "streams": STREAMS / took_s,
-            "bytes": statistics.mean(run.uploaded_bytes[job.id] for job in jobs) / 1000,
-            "worker_memory": run.process.memory_info().rss / 1e6,
-        }
+            await response.read()
 
 
-async def measure_reasoning(command, model, verbose):
-    async with rig.behind_endpoint(command, model | {"REASONING_PARSER": REASONING_PARSER}, verbose=verbose) as run:
-        await run.backlog([rig.chat(8, True)] * 60)
-        return {"reasoning": STREAMS / (await run.backlog([rig.chat(128, True)] * STREAMS))[1]}
+@contextlib.asynccontextmanager
+async def worker(command, settings, verbose):
+    async with rig.behind_endpoint(command, settings, verbose=verbose) as run:
+        contestant = BehindTheQueue(run)
+        await contestant.per_second(WARM_UP, 8, True)
+        yield contestant
 
 
-async def idle_latency_ms(first_token):
-    """`first_token` yields at the first token, and ends with the stream."""
+@contextlib.asynccontextmanager
+async def engine_alone(settings, verbose):
+    """vLLM's own server, in the environment that this worker gives it."""
+    installation, port = Installation.find(os.environ), rig.free_port()
+    flags = f"--model {settings['MODEL_NAME']} --load-format dummy --dtype float32 --enforce-eager --max-model-len 4096"
+    flags += f" --reasoning-parser {settings['REASONING_PARSER']}" if "REASONING_PARSER" in settings else ""
+    flags += f" --host 127.0.0.1 --port {port} --disable-uvicorn-access-log"
+    command = [installation.python, "-m", "vllm.entrypoints.launchers.api_server.entry", *flags.split()]
+    with rig.started(command, engine_environment({}, installation.stored_schema()), verbose) as process:
+        async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session:
+            contestant = EngineAlone(session)
+            while process.status() != "zombie":
+                with contextlib.suppress(aiohttp.ClientConnectionError):
+                    await contestant.per_second(WARM_UP, 8, True)
+                    break
+                await asyncio.sleep(0.5)
+            yield contestant
+
+
+async def idle_latency_ms(contestant):
     samples = []
     for _ in range(IDLE_SAMPLES):
         await asyncio.sleep(random.uniform(0.15, 0.3))  # out of step with any worker's polling
         began_s = time.monotonic()
-        async for _ in first_token():
+        async for _ in contestant.first_token():
             samples.append(1000 * (time.monotonic() - began_s))
     return statistics.median(samples)
 
 
-async def measure_engine(model, verbose, *, reasoning=False):
-    """vLLM's own server, in the environment that this worker gives it, with no network's delay."""
-    installation, port = Installation.find(os.environ), rig.free_port()
-    flags = f"--model {model['MODEL_NAME']} --load-format dummy --dtype float32 --enforce-eager --max-model-len 4096"
-    flags += f" --reasoning-parser {REASONING_PARSER}" if reasoning else ""
-    server = (
-        f"-m vllm.entrypoints.launchers.api_server.entry --host 127.0.0.1 --port {port} --disable-uvicorn-access-log"
-    )
-    env = engine_environment({}, installation.stored_schema())
-    with rig.started([installation.python, *server.split(), *flags.split()], env, verbose) as process:
-        async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session:
+async def measure_serving(workers, settings, measures, args, note):
+    """All stay up and take turns of a few seconds, as the machine's speed drifts from one minute to the next."""
+    async with contextlib.AsyncExitStack() as stack:
+        starts = {"engine": engine_alone(settings, args.verbose)}
+        starts |= {who: worker(command, settings, args.verbose) for who, command in workers.items()}
+        contestants = {who: await stack.enter_async_context(start) for who, start in starts.items()}
+        for key, measure in measures.items():
+            for _ in range(args.turns):
+                for who, contestant in contestants.items():
+                    note(who, {key: await measure(contestant)})
+        for who in workers if "streams" in measures else ():
+            run, jobs = contestants[who].run, contestants[who].last_jobs
+            uploaded_kb = statistics.mean(run.uploaded_bytes[job.id] for job in jobs) / 1000
+            note(who, {"bytes": uploaded_kb, "worker_memory": run.process.memory_info().rss / 1e6})
 
-            def post(tokens, stream):
-                return session.post("/v1/chat/completions", json=rig.chat(tokens, stream)["openai_input"])
 
-            async def per_second(count, tokens, stream):
-                async def caller():
-                    for _ in range(count // 30):
-                        async with post(tokens, stream) as response:
-                            response.raise_for_status()
-                            await response.read()
+def short_jobs(contestant):
+    return contestant.per_second(SHORT_JOBS, 8, False)
 
-                began_s = time.monotonic()
-                await asyncio.gather(*(caller() for _ in range(30)))
-                return count / (time.monotonic() - began_s)
 
-            async def first_token():
-                async with post(8, True) as response:
-                    while not HAS_TEXT.search((await response.content.readline()).decode() or '"content":"x'):
-                        pass
-                    yield
-                    await response.read()
-
-            while process.status() != "zombie":
-                with contextlib.suppress(aiohttp.ClientConnectionError):
-                    await per_second(60, 8, True)
-                    break
-                await asyncio.sleep(0.5)
-            if reasoning:
-                return {"reasoning": await per_second(STREAMS, 128, True)}
-            return {
-                "first_token": await idle_latency_ms(first_token),
-                "short": await per_second(SHORT_JOBS, 8, False),
-                "streams": await per_second(STREAMS, 128, True),
-            }
+def streams(contestant):
+    return contestant.per_second(STREAMS, 128, True)
 
 
 def print_table(figures):
@@ -153,24 +175,24 @@ async def main(args):
         for key, value in measured.items():
             figures[who][key].append(value)
 
-    with tempfile.TemporaryDirectory() as folder:
-        model = rig.one_layer_model(Path(folder))
-        for _ in range(args.rounds):
-            for who, command in workers.items() if args.only != "serving" else ():
-                note(who, await measure_start(command, args.verbose))
-            if args.only != "start":
-                for who, command in workers.items():
-                    note(who, await measure_serving(command, model, args.verbose))
-                note("engine", await measure_engine(model, args.verbose))
-                note("ours", await measure_reasoning(rig.OUR_WORKER, model, args.verbose))
-                note("engine", await measure_engine(model, args.verbose, reasoning=True))
+    for _ in range(args.rounds if args.only != "serving" else 0):
+        for who, command in workers.items():
+            note(who, await measure_start(command, args.verbose))
+    if args.only != "start":
+        with tempfile.TemporaryDirectory() as folder:
+            model = rig.one_layer_model(Path(folder))
+            measures = {"first_token": idle_latency_ms, "short": short_jobs, "streams": streams}
+            await measure_serving(workers, model, measures, args, note)
+            parsing = model | {"REASONING_PARSER": REASONING_PARSER}
+            await measure_serving({"ours": rig.OUR_WORKER}, parsing, {"reasoning": streams}, args, note)
     print_table(figures)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--other", metavar="COMMAND", help="the command line of another RunPod worker")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="of the start")
+    parser.add_argument("--turns", type=int, default=9, help="of each measure of serving")
     parser.add_argument("--only", choices=("start", "serving"))
     parser.add_argument("--verbose", action="store_true", help="show the workers' logs")
     uvloop.run(main(parser.parse_args()))

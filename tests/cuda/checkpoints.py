@@ -16,6 +16,22 @@ EXPERTS = llama(
     "architectures": ["MixtralForCausalLM"],
     "model_type": "mixtral",
 }
+# Qwen3.5 in small. Its code initialises CUDA as it is imported.
+HYBRID = {
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "model_type": "qwen3_5",
+    "text_config": {
+        "model_type": "qwen3_5_text",
+        "dtype": "bfloat16",
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "hidden_size": 1024,
+        "intermediate_size": 2048,
+        "vocab_size": 49152,
+        "max_position_embeddings": 8192,
+    },
+    "vision_config": {"depth": 1, "out_hidden_size": 1024},
+}
 
 
 def write_checkpoint(folder, config, tokenizer_folder):

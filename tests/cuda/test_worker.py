@@ -1,15 +1,18 @@
 """The image's worker on a null GPU. No kernel runs, so these look at control flow, the log and memory."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.cuda import null_gpu
-from tests.cuda.checkpoints import DENSE, EXPERTS, QUANTIZED, write_checkpoint
+from tests.cuda.checkpoints import DENSE, EXPERTS, HYBRID, QUANTIZED, write_checkpoint
 from tests.support.endpoint import completion, deployed
+from tests.support.hub import Repo
 from tests.support.processes import run, wait_until
 from vllm_worker.engine import messages
 from vllm_worker.engine.installation import Installation, engine_environment
@@ -99,6 +102,7 @@ def test_a_fast_start_builds_no_kernel_that_the_image_has_and_the_next_measures_
         wait_until(lambda: list(tmp_path.glob("volume/vllm-cache/*/*.zip")))
         first_log = endpoint.worker.log
         assert "torch.compile took" not in first_log
+        assert "tilelang" not in Path(f"/proc/{endpoint.worker.engine_core().pid}/maps").read_text()
         assert "zombie" not in [process.status() for process in endpoint.worker.family()]
     assert [path.name for path in tmp_path.rglob("*.cubin")] == []
 
@@ -122,3 +126,31 @@ def test_the_fork_servers_imports_leave_cuda_alone_on_other_cards(on_gpu, card):
     os.close(writing)
     with os.fdopen(reading) as pipe:
         assert messages.decode(pipe.readline()) == messages.Imported(can_fork=True)
+
+
+def test_a_model_that_touches_cuda_on_import_shares_the_imports_all_the_same(on_gpu, entrypoint, one_layer, tmp_path):
+    shutil.copytree(one_layer["MODEL_NAME"], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "config.json").write_text(json.dumps(HYBRID))
+    env = {"MODEL_NAME": str(tmp_path), "LANGUAGE_MODEL_ONLY": "true", "NULL_GPU": null_gpu.TWO_A40}
+    with deployed(on_gpu | EAGER | one_layer | env, entrypoint) as endpoint:
+        wait_for(endpoint, "Model loading took")
+        assert "CUDA is initialized" in endpoint.worker.log
+        maps = [Path(f"/proc/{process.pid}/maps").read_text() for process in endpoint.worker.family()]
+    addresses = [found[0] for text in maps if (found := re.search(r".*libtorch_cpu", text))]
+    assert len(addresses) >= 5  # the fork server, the engine, EngineCore and two ranks
+    assert len(set(addresses)) == 1  # a new interpreter would map it elsewhere
+
+
+def test_two_ranks_build_a_quantized_model_while_its_weights_download(
+    on_gpu, entrypoint, smollm2_folder, hub, tmp_path
+):
+    small = {"num_hidden_layers": 1, "hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8}
+    write_checkpoint(tmp_path / "model", QUANTIZED | small | {"vocab_size": 49152}, smollm2_folder)
+    hub.repos["org/model"] = Repo({file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()})
+    hub.held = {"model.safetensors"}
+    env = {"MODEL_NAME": "org/model", "HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hub")}
+    with deployed(on_gpu | EAGER | env | {"NULL_GPU": null_gpu.TWO_A40}, entrypoint) as endpoint:
+        wait_for(endpoint, "Initializing model took")
+        hub.held.clear()
+        wait_for(endpoint, "Model loading took")
+        assert endpoint.worker.log.count("Initializing a V1 LLM engine") == 1

@@ -2,12 +2,14 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 
 from tests.support.endpoint import completion, deployed, events_in
 from tests.support.hub import Repo
 from tests.support.models import LLAMA3_70B, repo_files, safetensors_header, write_files
+from tests.support.processes import is_running, wait_until
 from vllm_worker.engine.installation import Installation
 
 
@@ -80,3 +82,42 @@ def test_an_old_form_boots_through_a_cut_download_of_a_gated_model(hub, env, smo
         assert "Paris" in reply["choices"][0]["text"]
         assert "SWAP_SPACE" in endpoint.worker.log
         assert hub.token not in endpoint.worker.log + json.dumps(reply)
+
+
+@pytest.fixture
+def slow_weights(hub, env, varied):
+    hub.repos["org/model"] = Repo({file.name: file.read_bytes() for file in Path(varied["MODEL_NAME"]).iterdir()})
+    hub.held = {"model.safetensors"}
+    return env
+
+
+def test_the_engine_sets_up_while_the_weights_download(hub, slow_weights):
+    with deployed(slow_weights) as endpoint:
+        endpoint.worker.wait_for_log("Initializing model took")
+        core = endpoint.worker.engine_core()
+        wait_until(lambda: core.cpu_percent(0.5) < 10)
+        hub.held.clear()
+        assert endpoint.output(completion())["usage"]["completion_tokens"] == 12
+        assert endpoint.worker.engine_core() == core
+
+
+def test_an_engine_that_dies_during_the_download_is_no_failed_start(hub, slow_weights):
+    with deployed(slow_weights) as endpoint:
+        endpoint.worker.wait_for_log("Initializing model took")
+        engine = endpoint.worker.engine_process()
+        endpoint.worker.engine_core().kill()
+        wait_until(lambda: not engine.is_running())
+        hub.held.clear()
+        assert endpoint.output(completion())["usage"]["completion_tokens"] == 12
+        assert "The start failed" not in endpoint.worker.log
+
+
+def test_a_download_that_fails_is_what_is_reported_and_its_engine_goes(hub, slow_weights):
+    with deployed(slow_weights) as endpoint:
+        endpoint.worker.wait_for_log("Initializing model took")
+        core = endpoint.worker.engine_core()
+        hub.mishaps = ["garble"] * 10
+        hub.held.clear()
+        endpoint.worker.wait_for_log("download_failed")
+        wait_until(lambda: not is_running(core))
+        assert "Loading safetensors" not in endpoint.worker.log

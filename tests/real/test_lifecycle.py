@@ -1,8 +1,10 @@
 """How the real worker starts, gives up and ends."""
 
+import asyncio
 import json
 import re
 import subprocess
+import time
 
 import openai
 import pytest
@@ -142,3 +144,39 @@ def test_a_value_that_only_vllm_can_judge_is_named(one_layer):
         failure = endpoint.failure(completion())
         assert failure["code"] == "invalid_config"
         assert "COMPILATION_CONFIG" in failure["fix"]
+
+
+def wait_for_tokens(endpoint, count):
+    before = endpoint.engine_gauge("generation_tokens_total")
+    wait_until(lambda: endpoint.engine_gauge("generation_tokens_total") >= before + count)
+
+
+def test_a_job_near_its_limit_has_its_successor_fetched_which_waits_for_the_slot(one_layer, tmp_path):
+    async def far_away(request, handler):
+        await asyncio.sleep(0.15)
+        return await handler(request)
+
+    def slowing_down(**fields):
+        return completion(ignore_eos=True, vllm_xargs={"fault": "slow", "after": 5, "seconds": 1}, **fields)
+
+    with deployed(one_layer | WITH_FAULTS | {"MAX_CONCURRENCY": "1"}) as endpoint:
+        endpoint.interfere = far_away
+        endpoint.output(completion())  # from which the worker knows the round trip
+        for stream in (False, True):
+            began = tmp_path / str(stream)
+            successor = completion(vllm_xargs={"fault": "slow", "seconds": 0, "once": str(began)})
+            jobs = (slowing_down(max_tokens=9, stream=stream), successor, completion())
+            ids = [endpoint.submit(job) for job in jobs]
+            wait_until(lambda: endpoint.status(ids[1])["status"] != "IN_QUEUE")  # noqa: B023
+            wait_for_tokens(endpoint, 2)
+            assert [endpoint.status(job_id)["status"] for job_id in ids] == ["IN_PROGRESS", "IN_PROGRESS", "IN_QUEUE"]
+            assert not began.exists()
+            endpoint.wait(ids[-1])
+            assert began.exists()
+
+        for far_from_its_end in (slowing_down(max_tokens=4000), slowing_down(max_tokens=9, n=2, temperature=1)):
+            first, second = endpoint.submit(far_from_its_end), endpoint.submit(completion())
+            time.sleep(1.5)  # its first tokens, and a poll if there were one
+            assert endpoint.status(second)["status"] == "IN_QUEUE"
+            endpoint.http.post(f"/cancel/{first}")
+            assert endpoint.wait(second)["status"] == "COMPLETED"

@@ -31,6 +31,7 @@ class Hub:
         self.sent = []  # file, first byte, end
         self.statuses = []  # answers for the next requests
         self.mishaps = []  # for the next downloads of weights: "cut", "stall" or "garble"
+        self.held = set()  # files whose downloads wait until they are taken out
         self.limited_until_s = 0
 
     def weight_bytes_sent(self, name):
@@ -70,6 +71,8 @@ class Hub:
         await response.prepare(request)
         if request.method == "HEAD":
             return response
+        while name in self.held and not span[2]:
+            await asyncio.sleep(0.02)
         mishap = self.mishaps.pop(0) if self.mishaps and name.endswith(".safetensors") and not span[2] else None
         if mishap == "garble":
             content, mishap = content[:-1] + bytes([content[-1] ^ 1]), None

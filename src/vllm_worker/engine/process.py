@@ -56,9 +56,9 @@ class EngineProcess:
         server.on_message, server.on_output = self._handle, self.output.add
         server.listen()
 
-    def set_up(self, arguments: list[str], env: dict[str, str], *, spawn: bool) -> None:
+    def set_up(self, arguments: list[str], env: dict[str, str], *, spawn: bool, headers: dict[str, Any]) -> None:
         """Does the part of a start that needs no weights. `start` lets it go on."""
-        self._hold_file.touch()
+        self._hold_file.write_text(json.dumps(headers))
         self.output.hold()
         self._fork(arguments, env, spawn)
 

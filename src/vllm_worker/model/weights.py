@@ -71,10 +71,22 @@ def _kind(name: str) -> str:
     return re.sub(r"\d+", "", name)
 
 
-def _header(source: Source, name: str) -> list[Tensor]:
+def joined_headers(source: Source, names: list[str]) -> dict[str, Any] | None:
+    """As they are stored, if `read_tensors` has had them all. They then cost no further request."""
+    if len(names) > MOST_HEADERS_FROM_THE_HUB:
+        return None
+    return {key: entry for name in names for key, entry in json.loads(_header_text(source, name)).items()}
+
+
+def _header_text(source: Source, name: str) -> bytes:
     length = int.from_bytes(source.read(name, 0, 8), "little")
+    return source.read(name, 8, length) if length <= _MAX_HEADER_BYTES else b""
+
+
+def _header(source: Source, name: str) -> list[Tensor]:
+    text = _header_text(source, name)
     try:
-        header: dict[str, Any] = json.loads(source.read(name, 8, length) if length <= _MAX_HEADER_BYTES else b"")
+        header: dict[str, Any] = json.loads(text)
         header.pop("__metadata__", None)
         spans = {key: [int(offset) for offset in entry["data_offsets"]] for key, entry in header.items()}
         tensors = [
@@ -83,7 +95,7 @@ def _header(source: Source, name: str) -> list[Tensor]:
         ]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
         raise damaged(source, name, "is not a safetensors file (a Git LFS pointer, perhaps)") from error
-    if 8 + length + sum(tensor.size_bytes for tensor in tensors) > source.size_bytes(name):
+    if 8 + len(text) + sum(tensor.size_bytes for tensor in tensors) > source.size_bytes(name):
         raise damaged(source, name, "is cut short")
     return tensors
 

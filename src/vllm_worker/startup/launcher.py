@@ -119,7 +119,12 @@ class Launcher:
         caution = Caution()
         options = self._options(caution)
         self._process = process = self._new_process(options)
-        process.set_up(self._arguments(options, caution), self._environment(), spawn=self._spawns(caution))
+        process.set_up(
+            self._arguments(options, caution),
+            self._environment(),
+            spawn=self._spawns(caution),
+            headers=self._prepared.headers,
+        )
         await download
         if not process.is_held:
             await process.stop()

@@ -5,10 +5,11 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from vllm_worker.config.deployment import Deployment, read_deployment
 from vllm_worker.config.flags import Options
@@ -25,7 +26,8 @@ from vllm_worker.model import cache, prefetch
 from vllm_worker.model.download import Downloader
 from vllm_worker.model.locate import Located
 from vllm_worker.model.parts import Parts, find_parts
-from vllm_worker.model.source import Folder
+from vllm_worker.model.source import Folder, ObjectStore
+from vllm_worker.model.weights import joined_headers
 from vllm_worker.units import MIB
 
 # The worker fetches media itself (jobs/media.py). A domain that cannot exist keeps vLLM from fetching any.
@@ -40,6 +42,7 @@ class Prepared:
     options: Options  # the plan's, with the paths of what is now on disk
     phases: str
     was_mended: bool = False
+    headers: dict[str, Any] = field(default_factory=dict)  # of weights that are on their way, by folder
 
 
 def prepare(
@@ -76,7 +79,8 @@ def prepare(
     options = {"disable_uvicorn_access_log": True} | options | {"allowed_media_domains": _NO_MEDIA_HOSTS}
     prepared = Prepared(deployment, case, plan, options, "", was_mended=any(part.copy for part in parts.all))
     if _sets_up_without_weights(parts, options):
-        downloader.place_of(parts.model, before_weights=partial(on_set_up, prepared))
+        headers = {downloader.destination(parts.model): joined_headers(parts.model.source, parts.model.weight_files)}
+        downloader.place_of(parts.model, before_weights=partial(on_set_up, replace(prepared, headers=headers)))
     else:
         downloader.place_of(parts.model)
     download_s = time.monotonic() - checked
@@ -90,7 +94,9 @@ def _sets_up_without_weights(parts: Parts, options: Options) -> bool:
     """vLLM tells other formats by the files that it sees, and a repo's own code may read anything."""
     names = parts.model.weight_files
     is_usual = bool(names) and all(fnmatch(name, "model*.safetensors") for name in names)
-    return is_usual and not options.get("trust_remote_code")
+    return (
+        is_usual and not isinstance(parts.model.source, Folder | ObjectStore) and not options.get("trust_remote_code")
+    )
 
 
 def _accepted_plan(case: Case, deployment: Deployment) -> Plan:

@@ -37,7 +37,7 @@ def kv_bytes_file() -> Path:
 
 
 def hold_file() -> Path:
-    """While it exists, the weights are not all there."""
+    """While it exists, the weights are not all there. It holds their headers, by folder, where those are known."""
     return Path(os.environ[ERRORS_FILE_VARIABLE]).with_name(HOLD_FILE)
 
 

@@ -156,6 +156,7 @@ READ_HEADERS = Patch(
     "_read_safetensors_metadata_in_dir",
     "vllm.transformers_utils.config:get_safetensors_params_metadata",
     LIST_WEIGHTS.why,
+    ("local_dir",),
 )
 PAUSE_COLLECTOR = Patch(
     "vllm.utils.gc_utils", "freeze_gc_for_cudagraph_capture", "vllm.utils.gc_utils", "the imports stay frozen"

@@ -1,0 +1,59 @@
+"""In an interpreter of their own, as they fork."""
+
+import sys
+
+import pytest
+
+from tests.support.processes import run
+
+SPAWNS_TWICE = """
+import multiprocessing, os, sys
+from vllm_worker.engine.child.standby import standing_by
+
+seen = "nothing"
+
+def child(pipe):
+    pipe.send((seen, os.environ["LATE"], os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")))
+    sys.exit(7)
+
+if __name__ == "__main__":
+    seen = "the-imports"
+    with standing_by():
+        seen = "CUDA"
+        os.environ |= {"LATE": "late", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+        for _ in range(2):
+            ours, theirs = multiprocessing.Pipe()
+            process = multiprocessing.get_context("spawn").Process(target=child, args=[theirs])
+            process.start()
+            process.join()
+            print(*ours.recv(), process.exitcode)
+"""
+
+
+@pytest.mark.parametrize(("method", "first"), [("fork", "the-imports late None 7"), ("spawn", "nothing late spawn 7")])
+def test_the_standby_is_the_first_spawned_process_unless_spawning_was_asked_for(tmp_path, method, first):
+    (tmp_path / "script.py").write_text(SPAWNS_TWICE)
+    printed = run(sys.executable, tmp_path / "script.py", env={"VLLM_WORKER_MULTIPROC_METHOD": method})
+    assert printed.splitlines() == [first, "nothing late spawn 7"]
+
+
+def test_a_standby_that_is_not_needed_is_gone():
+    script = """
+import psutil
+from vllm_worker.engine.child.standby import standing_by
+with standing_by():
+    print(len(psutil.Process().children()))
+print(len(psutil.Process().children()))
+"""
+    assert run(sys.executable, "-c", script).split() == ["1", "0"]
+
+
+def test_work_ahead_is_done_elsewhere_and_here_if_that_fails():
+    script = """
+import os
+from vllm_worker.engine.child import ahead
+here = os.getpid()
+elsewhere, failing = ahead.begin(os.getpid), ahead.begin(lambda: 1 // (os.getpid() == here))
+print(elsewhere() == elsewhere() != here, failing())
+"""
+    assert run(sys.executable, "-c", script).split() == ["True", "1"]
