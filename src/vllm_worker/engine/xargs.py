@@ -8,6 +8,7 @@ MODEL_NAME_VARIABLE = "WORKER_MODEL_NAME"
 # A stream's body is preceded by an envelope, a JSON object whose length is in this header.
 ENVELOPE_HEADER = "x-envelope-bytes"
 PACE_S = f"{PREFIX}pace_s"
+MAY_JOIN = f"{PREFIX}may_join"  # its outputs, as no parser needs them one by one
 TAPE = f"{PREFIX}tape"  # also the name of the events that bring new entries back
 CANNOT_RESUME = f"{PREFIX}cannot_resume"
 DIVERGED = f"{PREFIX}diverged"

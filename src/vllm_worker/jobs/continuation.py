@@ -35,8 +35,8 @@ class _Lane:
 
 
 class Continuation:
-    def __init__(self, route: str, body: Body, *, paced: bool) -> None:
-        self._body, self._paced = body, paced
+    def __init__(self, route: str, body: Body, *, paced: bool, may_join: bool = True) -> None:
+        self._body, self._paced, self._may_join = body, paced, may_join
         self._can_resume = route in routes.RESUMABLE and not _needs_more_than_tokens(route, body)
         self.token_count = self.prompt_tokens = 0
         self._tape: list[Any] = []
@@ -59,7 +59,7 @@ class Continuation:
     def envelope(self) -> Body | None:
         if not self._can_resume:
             return None
-        return {xargs.TAPE: self._tape, xargs.PACE_S: PACE_S if self._paced else 0}
+        return {xargs.TAPE: self._tape, xargs.PACE_S: PACE_S if self._paced else 0, xargs.MAY_JOIN: self._may_join}
 
     def takes(self, event: Event) -> bool:
         """Whether the event is the tape's, and not for the caller. Raises DivergedError."""

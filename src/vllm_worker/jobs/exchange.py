@@ -99,9 +99,10 @@ class Exchange:
     async def _ask(self, engine: Engine, body: Body | None) -> Any:
         envelope = None
         if body is not None and self._call.stream:
-            # Parsers are written for a token at a time.
-            paced = self._paced and not body.get("tools") and not engine.parses_reasoning
-            self._continuation = self._continuation or Continuation(self._call.route, body, paced=paced)
+            is_parsed = bool(body.get("tools")) or engine.parses_reasoning  # parsers are written for a token at a time
+            self._continuation = self._continuation or Continuation(
+                self._call.route, body, paced=self._paced, may_join=not is_parsed
+            )
             body, envelope = self._continuation.next_request(), self._continuation.envelope()
         notice_s = self._slot.notice_s if _is_one_sequence(self._call.route, body or {}) else 0
         with engine.client.notice(notice_s, self._slot.on_ending) as asking:

@@ -5,10 +5,9 @@ Taping: each output is noted on the tape.
 Resuming: a stream that a crash cut off first gets the outputs on its tape, and then goes on from their tokens. To
 vLLM's app it looks like a fresh request, so stop strings, parsers and usage come out as they would without the crash.
 
-Pacing: the stream rests between outputs. vLLM merges what piles up meanwhile, which saves a JSON event per token.
+Pacing: outputs that come between two sends are joined, which saves a JSON event per token.
 """
 
-import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from vllm.utils.async_utils import merge_async_iterators
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
 from vllm_worker.engine.child import tape as tapes
+from vllm_worker.engine.child.pace import Pace
 from vllm_worker.engine.child.patches import GENERATE
 from vllm_worker.engine.child.tape import Entry, Tape
 from vllm_worker.engine.xargs import CANNOT_RESUME, DIVERGED, RESUME_TOKEN_IDS
@@ -30,9 +30,6 @@ Choices = AsyncGenerator[Any, None]
 # These tell the prompt's tokens from the reply's, so the tokens so far cannot stand in the prompt.
 NEEDS_HISTORY = ("presence_penalty", "frequency_penalty", "bad_words", "thinking_token_budget", "repetition_detection")
 _NO_ANSWER = ("abort", "error")
-# An upload costs the worker as much as dozens of tokens do, so many streams each send less often.
-_UPLOADS_PER_S, _SLOWEST_PACE_S = 250, 0.1
-_paced_streams: set[Outputs] = set()
 
 
 def install() -> None:
@@ -47,7 +44,7 @@ def _generate(
 
     def start(prompt: Any, params: Any, suffix: str = "") -> Outputs:
         outputs = generate(engine, prompt, params, request_id + suffix, **rest)
-        return _paced(outputs, tape.pace_s) if tape.pace_s else outputs
+        return _paced(outputs, tape.pace_s) if tape.pace_s and tape.may_join else outputs
 
     call, tape.calls = tape.calls, tape.calls + 1
     tape.prompt_tokens += len(prompt["prompt_token_ids"]) if _is_token_prompt(prompt) else 0
@@ -81,8 +78,7 @@ async def _taped(outputs: Outputs, tape: Tape, call: int) -> Outputs:
 
 async def _paced(outputs: Outputs, pace_s: float) -> Outputs:
     """Joins what comes within the pace. The first and the last output never wait."""
-    held, due_s = None, 0.0
-    _paced_streams.add(outputs)
+    held, pace = None, Pace(pace_s)
     try:
         async with aclosing(outputs):
             async for output in outputs:
@@ -90,12 +86,12 @@ async def _paced(outputs: Outputs, pace_s: float) -> Outputs:
                     held = output
                 else:
                     held.add(output, aggregate=True)
-                if held.finished or time.monotonic() >= due_s:
-                    due_s = time.monotonic() + min(_SLOWEST_PACE_S, max(pace_s, len(_paced_streams) / _UPLOADS_PER_S))
+                if held.finished or not pace.seconds_to_wait():
+                    pace.note_sent()
                     ready, held = held, None
                     yield ready
     finally:
-        _paced_streams.discard(outputs)
+        pace.close()
 
 
 @dataclass

@@ -10,7 +10,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vllm_worker.engine.xargs import ENVELOPE_HEADER, PACE_S, PROMPT_TOKENS, TAPE
+from vllm_worker.engine.child.pace import Gatherer
+from vllm_worker.engine.xargs import ENVELOPE_HEADER, MAY_JOIN, PACE_S, PROMPT_TOKENS, TAPE
 
 AsgiMessage = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[AsgiMessage]]
@@ -29,6 +30,7 @@ class Entry(NamedTuple):
 class Tape:
     earlier: list[Entry]
     pace_s: float
+    may_join: bool
     calls: int = 0
     prompt_tokens: int = 0
     new: list[Entry] = field(default_factory=list)
@@ -59,22 +61,44 @@ class TapeMiddleware:
                 return None
             content += message["body"]
         envelope = json.loads(content[:envelope_bytes])
-        tape = Tape([Entry(*entry) for entry in envelope[TAPE]], envelope[PACE_S])
-        unread, is_stream = [{**message, "body": bytes(content[envelope_bytes:])}], False
+        tape = Tape([Entry(*entry) for entry in envelope[TAPE]], envelope[PACE_S], envelope[MAY_JOIN])
+        unread = [{**message, "body": bytes(content[envelope_bytes:])}]
 
         async def receive_rest() -> AsgiMessage:
             return unread.pop() if unread else await receive()
 
-        async def send_with_news(message: AsgiMessage) -> None:
-            nonlocal is_stream
-            if message["type"] == "http.response.start":
-                is_stream = message["status"] == 200
-            elif is_stream:
-                message["body"] = tape.take_news() + message.get("body", b"")
-            await send(message)
-
-        token = current.set(tape)
+        token, response = current.set(tape), _Response(tape, send)
         try:
-            return await self._app(scope, receive_rest, send_with_news)
+            return await self._app(scope, receive_rest, response.send)
         finally:
+            response.close()
             current.reset(token)
+
+
+class _Response:
+    """Puts the tape's news ahead of each part of a stream."""
+
+    def __init__(self, tape: Tape, send: Send) -> None:
+        self._tape, self._send, self._is_stream = tape, send, False
+        self._gatherer = Gatherer(tape.pace_s, self._send_body) if tape.pace_s and not tape.may_join else None
+
+    async def send(self, message: AsgiMessage) -> None:
+        content, has_more = message.get("body", b""), message.get("more_body", False)
+        if not self._is_stream:
+            self._is_stream = message.get("status") == 200
+            await self._send(message)
+        elif not self._gatherer:
+            await self._send_body(content, has_more)
+        elif has_more:
+            await self._gatherer.add(content)
+        else:
+            await self._send_body(await self._gatherer.take_rest() + content, has_more=False)
+
+    async def _send_body(self, content: bytes, has_more: bool = True) -> None:
+        await self._send(
+            {"type": "http.response.body", "body": self._tape.take_news() + content, "more_body": has_more}
+        )
+
+    def close(self) -> None:
+        if self._gatherer:
+            self._gatherer.close()
