@@ -1,12 +1,13 @@
 """A start of the CUDA build on a null 4090 with 4.3 GB of weights, from a slow Hub and from a slow volume.
 
-.venv/bin/python -m benchmarks.storage --volume /a/throttled/mount
+.venv/bin/python -m benchmarks.storage   # needs gcc and libfuse3-dev
 
 The floor is the transfer at the full rate, plus all that follows the loading of the weights in a start from RAM.
 """
 
 import argparse
 import asyncio
+import contextlib
 import hashlib
 import json
 import os
@@ -15,6 +16,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 from aiohttp import web
@@ -25,9 +27,12 @@ from tests.cuda.checkpoints import tensors_of
 from tests.support.endpoint import in_thread, serving
 from tests.support.hub import COMMIT, Hub, Repo
 from tests.support.models import llama, safetensors_header
+from tests.support.processes import wait_until
 
 CONFIG = llama(8, 4096, 14336, 32, 8, 49152, 8192)
 SHARDS, PIECE = 4, bytes(2**20)
+# With any of these, the worker leaves the reading to vLLM.
+LOADERS = [f"SAFETENSORS_LOAD_STRATEGY={name}" for name in ("lazy", "eager", "prefetch")]
 
 
 def write_model(folder):
@@ -84,50 +89,56 @@ def start(env):
     return {name: float(seconds) for name, seconds in re.findall(r"(\w+) ([\d.]+) s", ready[0])}
 
 
-def forget(files):
-    for path in files:
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+@contextlib.contextmanager
+def slow_volume(folder, scratch, args, *, keeps_cache=True):
+    """A new mount, of which nothing is in the page cache."""
+    program, mount = scratch / "slow_volume", scratch / "mount"
+    source = Path(__file__).with_name("slow_volume.c")
+    subprocess.run(["gcc", "-O2", "-I/usr/include/fuse3", source, "-o", program, "-lfuse3", "-lm"], check=True)
+    mount.mkdir(exist_ok=True)
+    numbers = (args.mb_s * 1e6, args.latency_ms / 1000, int(keeps_cache))
+    with subprocess.Popen([program, folder, *map(str, numbers), mount]) as server:
+        try:
+            wait_until(mount.is_mount, 10)
+            yield mount
+        finally:
+            server.terminate()
 
 
-def main(args, scratch, folder):
-    files = write_model(folder)
-    size_bytes = sum(file.stat().st_size for file in files)
+def main(args, scratch):
+    folder = scratch / "model"
+    transfer_s = sum(file.stat().st_size for file in write_model(folder)) / args.mb_s / 1e6
     env = on_null_gpu(scratch) | {"MODEL_NAME": str(folder), "START_MODE": "fast", "NULL_GPU_READS_WEIGHTS": "1"}
-    slow_hub = SlowHub(folder, args.hub_mb_s * 1e6)  # which reads the files, and so brings them into RAM
-    warm = start(env)
-    print(warm)
+    slow_hub = SlowHub(folder, args.mb_s * 1e6)  # which reads the files, and so brings them into RAM
+    seconds, floors_s = defaultdict(list), []
 
-    def row(name, seconds, transfer_s):
-        floor_s = max(warm["after"], transfer_s + warm["compile"] + warm["server"])
-        print(f"| {name} | {seconds:.1f} | {floor_s:.1f} | {seconds / floor_s - 1:.0%} |", flush=True)
+    def note(name, phases):
+        seconds[name].append(phases["after"])
+        print(name, phases, flush=True)
 
-    print(f"| Weights | Seconds | Floor | Over it |\n|---|---|---|---|\n| In RAM | {warm['after']:.1f} | | |")
-    with in_thread(serving(slow_hub.handle)) as url:
-        hub = {
-            "MODEL_NAME": "org/model",
-            "HF_ENDPOINT": url,
-            "HF_HUB_OFFLINE": None,
-            "HF_HUB_CACHE": str(scratch / "hub"),
-        }
-        row(f"A Hub at {args.hub_mb_s} MB/s", start(env | hub)["after"], size_bytes / args.hub_mb_s / 1e6)
-    if args.volume:
-        forget(files)
-        began_s = time.monotonic()
-        subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
-        transfer_s = time.monotonic() - began_s
-        forget(files)
-        row(f"A volume at {size_bytes / transfer_s / 1e6:.0f} MB/s", start(env)["after"], transfer_s)
-        for name, flag in args.loader:
-            forget(files)
-            row(f"The same with {name}={flag}", start(env | {name: flag})["after"], transfer_s)
+    for _ in range(args.rounds):
+        note("In RAM", warm := start(env))
+        floors_s.append(max(warm["after"], transfer_s + warm["compile"] + warm["server"]))
+        with in_thread(serving(slow_hub.handle)) as url, tempfile.TemporaryDirectory(dir=scratch) as cache:
+            hub = {"MODEL_NAME": "org/model", "HF_ENDPOINT": url, "HF_HUB_OFFLINE": None, "HF_HUB_CACHE": cache}
+            note("From the Hub", start(env | hub))
+        for loader in ("", *args.loaders):
+            with slow_volume(folder, scratch, args) as mount:
+                setting = dict([loader.split("=")]) if loader else {}
+                note(f"On the volume {loader}".strip(), start(env | setting | {"MODEL_NAME": str(mount)}))
+        with slow_volume(folder, scratch, args, keeps_cache=False) as mount:
+            note("On a volume that drops its cache", start(env | {"MODEL_NAME": str(mount)}))
+    print(f"The floor is {rig.spread(floors_s)} s.\n| Weights | Seconds | Over the floor, % |\n|---|---|---|")
+    for name, values in seconds.items():
+        excess = [100 * (value / floor_s - 1) for value, floor_s in zip(values, floors_s, strict=True)]
+        print(f"| {name} | {rig.spread(values)} | {rig.spread(excess, 0) if name != 'In RAM' else ''} |")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--volume", help="a folder on slow storage, with 5 GB free")
-    parser.add_argument("--hub-mb-s", type=int, default=200)
-    parser.add_argument("--loader", nargs=2, action="append", default=[], metavar=("VARIABLE", "VALUE"))
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory(dir=args.volume) as place:
-        main(args, Path(scratch), Path(place) / "model")
+    parser.add_argument("--mb-s", type=int, default=200, help="of the Hub and of the volume")
+    parser.add_argument("--latency-ms", type=float, default=2, help="of each read from the volume")
+    parser.add_argument("--loaders", nargs="*", default=LOADERS, metavar="VARIABLE=VALUE")
+    parser.add_argument("--rounds", type=int, default=3)
+    with tempfile.TemporaryDirectory() as scratch:
+        main(parser.parse_args(), Path(scratch))

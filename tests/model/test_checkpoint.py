@@ -121,3 +121,19 @@ def test_prefetching_keeps_to_its_window_in_load_order(tmp_path, monkeypatch):
     loaded[0] = 2  # vLLM has overtaken it
     pool.shutdown()
     assert read == [files[0]] * 2 + [files[2]] * 2
+
+
+def test_a_mount_that_keeps_no_pages_is_found_out(tmp_path, monkeypatch):
+    kept, dropped = tmp_path / "kept", tmp_path / "dropped"
+    kept.write_bytes(bytes(2**16))
+    dropped.touch()
+    os.truncate(dropped, 2**16)
+    assert prefetch.stays_cached(kept)
+    monkeypatch.setattr(os, "pread", lambda *_: b"")
+    assert not prefetch.stays_cached(dropped)
+
+
+def test_a_loader_that_the_user_chose_gets_no_reading_ahead():
+    assert prefetch.suits({}) and prefetch.suits({"load_format": "safetensors"})
+    assert not prefetch.suits({"load_format": "fastsafetensors"})
+    assert not prefetch.suits({"safetensors_load_strategy": "eager"})

@@ -1,9 +1,10 @@
 """Brings the parts of a deployment onto disk."""
 
 import shutil
+import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -11,6 +12,7 @@ from vllm_worker.failures import Failure, quoted
 from vllm_worker.logs import log, progress
 from vllm_worker.model import cache, integrity, partials
 from vllm_worker.model.locate import Located
+from vllm_worker.model.running_hash import RunningHashes
 from vllm_worker.model.source import Folder, ObjectStore
 from vllm_worker.units import GIB, MIB, gib
 
@@ -64,7 +66,7 @@ class Downloader:
         pool = ThreadPoolExecutor(_PARALLEL_FILES)
 
         def fetch(names: list[str]) -> None:
-            self._watch({pool.submit(copy.fetch, name, with_xet) for name in names}, copy, missing_bytes)
+            self._watch({pool.submit(copy.fetch, name, with_xet) for name in names}, copy, missing_bytes, with_xet)
 
         try:
             # Small files first: to earlier releases, a copy is complete once its weights are there.
@@ -73,18 +75,21 @@ class Downloader:
             fetch(part.weight_files)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+            copy.running_hashes.close()
         integrity.record(copy.snapshot, copy.repo.files, checked=part.files)
         cache.write_ref(copy.folder, copy.repo.reference.revision, copy.repo.commit)
         return copy.snapshot
 
-    def _watch(self, pending: set[Future[None]], copy: "_Copy", total_bytes: int) -> None:
+    def _watch(self, pending: set[Future[None]], copy: "_Copy", total_bytes: int, with_xet: bool) -> None:
         # Progress is read from the disk, so that it also shows while another worker holds the lock and downloads.
         first = last = copy.bytes_on_disk()
-        ticks, idle_s = 0, 0.0
+        ticks, idle_s, began_s = 0, 0.0, time.monotonic()
         while pending:
             done, pending = wait(pending, _TICK_S, FIRST_EXCEPTION)
             for future in done:
                 future.result()
+            if not with_xet:
+                copy.running_hashes.catch_up(copy.folder)
             now = copy.bytes_on_disk()
             idle_s = 0 if done or now != last or copy.hashing else idle_s + _TICK_S
             ticks, last = ticks + 1, now
@@ -93,7 +98,7 @@ class Downloader:
             if idle_s >= self.stall_timeout_s:
                 raise self._stalled(copy.repo)
             if pending and ticks % _LOG_EVERY_TICKS == 0:
-                figures = ((now - first) / GIB, total_bytes / GIB, (now - first) / MIB / (ticks * _TICK_S))
+                figures = ((now - first) / GIB, total_bytes / GIB, (now - first) / MIB / (time.monotonic() - began_s))
                 log.info("Downloading %s: %.2f of %.2f GiB, %.0f MiB/s", copy.repo.label, *figures)
 
     def _stalled(self, repo: "Repo") -> Failure:
@@ -116,12 +121,13 @@ class _Copy:
     part: Located
     repo: "Repo"
     folder: Path
-    hashing: set[str]
+    hashing: set[str] = field(default_factory=set)
+    running_hashes: RunningHashes = field(default_factory=RunningHashes)
 
     @classmethod
     def of(cls, part: Located, root: Path) -> "_Copy":
         repo = cast("Repo", part.source)
-        return cls(part, repo, root / cache.repo_folder(repo.repo_id), set())
+        return cls(part, repo, root / cache.repo_folder(repo.repo_id))
 
     @property
     def snapshot(self) -> Path:
@@ -157,6 +163,8 @@ class _Copy:
             file = self.snapshot / name
             listed_hash = self.repo.hashes.get(name)
             size_bytes = self.repo.sizes[name] if listed_hash or not file.is_symlink() else None
-            return integrity.is_there(file, size_bytes) and integrity.has_right_bytes(file, listed_hash)
+            if not integrity.is_there(file, size_bytes):
+                return False
+            return integrity.has_right_bytes(file, listed_hash, self.running_hashes.finish(file))
         finally:
             self.hashing.discard(name)

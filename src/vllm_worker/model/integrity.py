@@ -39,9 +39,11 @@ def is_there(file: Path, size_bytes: int | None) -> bool:
     return file.is_file() and size_bytes in (None, _size(file))
 
 
-def has_right_bytes(file: Path, listed_hash: str | None = None) -> bool:
+def has_right_bytes(file: Path, listed_hash: str | None = None, known_sha256: str | None = None) -> bool:
     """A blob is named for its hash: SHA-256 for large files, and Git's for the rest. True if there is none."""
     expected = listed_hash or (file.readlink().name if file.is_symlink() else "")
+    if expected == known_sha256:
+        return True
     if re.fullmatch(r"[0-9a-f]{64}", expected):
         digest = hashlib.sha256()
     elif re.fullmatch(r"[0-9a-f]{40}", expected):

@@ -74,7 +74,8 @@ def prepare(
     )
     downloader.check_space(parts.all)
     checked = time.monotonic()
-    _warm_page_cache(parts.model, hardware.host_ram_bytes or 0, shards_loaded)
+    if prefetch.suits(plan.options):
+        _warm_page_cache(parts.model, hardware.host_ram_bytes or 0, shards_loaded)
     options = plan.options | _paths(deployment, parts, downloader)
     options = {"disable_uvicorn_access_log": True} | options | {"allowed_media_domains": _NO_MEDIA_HOSTS}
     prepared = Prepared(deployment, case, plan, options, "", was_mended=any(part.copy for part in parts.all))
@@ -114,7 +115,7 @@ def _accepted_plan(case: Case, deployment: Deployment) -> Plan:
 def _warm_page_cache(model: Located, ram_bytes: int, shards_loaded: Callable[[], int]) -> None:
     if isinstance(model.source, Folder):
         files = [model.source.path / name for name in model.weight_files]
-        if prefetch.worth_prefetching(files, ram_bytes):
+        if prefetch.worth_prefetching(files, ram_bytes) and prefetch.stays_cached(files[0]):
             prefetch.prefetch(files, ram_bytes / 2, shards_loaded)
 
 
