@@ -1,16 +1,12 @@
 """How the processes that only relay requests share the cores with EngineCore. Standard library only."""
 
 import contextlib
-import gc
 import os
 import sys
-
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # at the default, the objects of requests under way are walked again and again
 
 
 def work_in_batches() -> None:
     """A wake-up then takes no core from EngineCore, and finds more to do. The share of the CPU stays the same."""
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if sys.platform == "linux":
         _set_policy(os.SCHED_BATCH)
 
