@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import uvloop
 
-from vllm_worker import logs, scheduling
+from vllm_worker import logs
 from vllm_worker.config.deployment import worker_settings
 from vllm_worker.config.settings import Settings
 from vllm_worker.engine.process import Facts
@@ -78,7 +78,6 @@ def run_worker(head_start: HeadStart, serve: Callable[[Worker], Coroutine[Any, A
     """`serve` returns once `Worker.ending` is set and its jobs have ended, perhaps with an exit code."""
 
     async def main() -> NoReturn:
-        scheduling.work_in_batches()
         settings = worker_settings(os.environ, head_start.schema)
         logs.use_json(settings.log_format == "json")
         worker = Worker(Supervisor(Launcher(head_start, os.environ), settings), settings)

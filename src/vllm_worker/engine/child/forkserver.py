@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 from unittest import mock
 
-from vllm_worker import lifetime, scheduling
+from vllm_worker import lifetime
 from vllm_worker.engine import messages
 from vllm_worker.engine.child import ahead, evidence
 
@@ -24,7 +24,6 @@ def main(messages_fd: str) -> None:
     pipe = int(messages_fd)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     lifetime.die_with_parent(signal.SIGTERM)
-    scheduling.work_at_once()
     lifetime.adopt_orphans()
     lifetime.tie_forks_to_parent()
     evidence.record_errors()

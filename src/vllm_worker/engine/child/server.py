@@ -20,7 +20,7 @@ from vllm.logger import configure_logging_from_args
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from vllm_worker import lifetime, scheduling
+from vllm_worker import lifetime
 from vllm_worker.engine import messages
 from vllm_worker.engine.child import core, cpu, cuda, evidence, kernels, notice, resolvers, standby, streams
 from vllm_worker.engine.child.items import ItemsMiddleware
@@ -104,7 +104,6 @@ async def _run(pipe: int, args: argparse.Namespace, while_starting: ExitStack) -
         with Overlap().while_waiting():
             engine = await stack.enter_async_context(build_async_engine_client(args))
         while_starting.close()
-        scheduling.work_in_batches()
         sock.listen(2048)  # the worker's first request now waits for the app, so nobody has to poll
         evidence.send(pipe, await _facts(engine))
         children = multiprocessing.active_children()
