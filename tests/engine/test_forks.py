@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.processes import run
 
-SPAWNS_TWICE = """
+SPAWNS = """
 import multiprocessing, os, sys
 from vllm_worker.engine.child.standby import standing_by
 
@@ -16,25 +16,30 @@ def child(pipe):
     pipe.send((seen, os.environ["LATE"], os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")))
     sys.exit(7)
 
+def spawn():
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=child, args=[theirs])
+    process.start()
+    process.join()
+    print(*ours.recv(), process.exitcode, flush=True)
+
 if __name__ == "__main__":
     seen = "the-imports"
     with standing_by():
         seen = "CUDA"
         os.environ |= {"LATE": "late", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
-        for _ in range(2):
-            ours, theirs = multiprocessing.Pipe()
-            process = multiprocessing.get_context("spawn").Process(target=child, args=[theirs])
-            process.start()
-            process.join()
-            print(*ours.recv(), process.exitcode)
+        (in_a_fork := multiprocessing.get_context("fork").Process(target=spawn)).start()
+        in_a_fork.join()
+        spawn()
+        spawn()
 """
 
 
 @pytest.mark.parametrize(("method", "first"), [("fork", "the-imports late None 7"), ("spawn", "nothing late spawn 7")])
 def test_the_standby_is_the_first_spawned_process_unless_spawning_was_asked_for(tmp_path, method, first):
-    (tmp_path / "script.py").write_text(SPAWNS_TWICE)
+    (tmp_path / "script.py").write_text(SPAWNS)
     printed = run(sys.executable, tmp_path / "script.py", env={"VLLM_WORKER_MULTIPROC_METHOD": method})
-    assert printed.splitlines() == [first, "nothing late spawn 7"]
+    assert printed.splitlines() == ["nothing late spawn 7", first, "nothing late spawn 7"]
 
 
 def test_a_standby_that_is_not_needed_is_gone():

@@ -65,14 +65,14 @@ class Downloader:
         with_xet = bool(missing_bytes and part.weight_files) and copy.repo.comes_through_xet(part.weight_files[0])
         pool = ThreadPoolExecutor(_PARALLEL_FILES)
 
-        def fetch(names: list[str]) -> None:
-            self._watch({pool.submit(copy.fetch, name, with_xet) for name in names}, copy, missing_bytes, with_xet)
+        def fetch(names: list[str], *, hashing: bool) -> None:
+            self._watch({pool.submit(copy.fetch, name, with_xet) for name in names}, copy, missing_bytes, hashing)
 
         try:
             # Small files first: to earlier releases, a copy is complete once its weights are there.
-            fetch([name for name in part.files if name not in part.weight_files])
+            fetch([name for name in part.files if name not in part.weight_files], hashing=False)
             before_weights()
-            fetch(part.weight_files)
+            fetch(part.weight_files, hashing=not with_xet)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             copy.running_hashes.close()
@@ -80,7 +80,7 @@ class Downloader:
         cache.write_ref(copy.folder, copy.repo.reference.revision, copy.repo.commit)
         return copy.snapshot
 
-    def _watch(self, pending: set[Future[None]], copy: "_Copy", total_bytes: int, with_xet: bool) -> None:
+    def _watch(self, pending: set[Future[None]], copy: "_Copy", total_bytes: int, hashing: bool) -> None:
         # Progress is read from the disk, so that it also shows while another worker holds the lock and downloads.
         first = last = copy.bytes_on_disk()
         ticks, idle_s, began_s = 0, 0.0, time.monotonic()
@@ -88,7 +88,7 @@ class Downloader:
             done, pending = wait(pending, _TICK_S, FIRST_EXCEPTION)
             for future in done:
                 future.result()
-            if not with_xet:
+            if hashing:
                 copy.running_hashes.catch_up(copy.folder)
             now = copy.bytes_on_disk()
             idle_s = 0 if done or now != last or copy.hashing else idle_s + _TICK_S

@@ -94,10 +94,9 @@ def prepare(
 def _sets_up_without_weights(parts: Parts, options: Options) -> bool:
     """vLLM tells other formats by the files that it sees, and a repo's own code may read anything."""
     names = parts.model.weight_files
-    is_usual = bool(names) and all(fnmatch(name, "model*.safetensors") for name in names)
-    return (
-        is_usual and not isinstance(parts.model.source, Folder | ObjectStore) and not options.get("trust_remote_code")
-    )
+    if isinstance(parts.model.source, Folder | ObjectStore) or options.get("trust_remote_code"):
+        return False
+    return bool(names) and all(fnmatch(name, "model*.safetensors") for name in names)
 
 
 def _accepted_plan(case: Case, deployment: Deployment) -> Plan:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 
@@ -18,7 +19,8 @@ _GPU_MODULES = (
 
 
 def preload() -> None:
-    PAUSE_COLLECTOR.set(_collector_paused)  # before the modules that import it by name
+    if "VLLM_ENABLE_CUDAGRAPH_GC" not in os.environ:
+        PAUSE_COLLECTOR.set(_collector_paused)  # before the modules that import it by name
     WATCH_TILELANG.wrap(_if_in_use)
     for name in _GPU_MODULES:
         with contextlib.suppress(Exception):  # vLLM meets the same error if it needs the module

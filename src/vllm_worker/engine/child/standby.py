@@ -34,10 +34,11 @@ def standing_by() -> Iterator[None]:
         ours.close()
         _stand_by(theirs)
     theirs.close()
-    idle, spawn = [pid], util.spawnv_passfds
+    idle, parent, spawn = [pid], os.getpid(), util.spawnv_passfds
 
     def call_up(program: Any, arguments: Sequence[Any], fds: Sequence[int]) -> int:
-        if not (idle and _OF_A_SPAWN in arguments and os.fsdecode(program) == sys.executable):
+        is_usual = _OF_A_SPAWN in arguments and os.fsdecode(program) == sys.executable
+        if not (is_usual and idle and os.getpid() == parent):  # a forked EngineCore inherits this function
             return spawn(program, arguments, fds)
         with ours:
             socket.send_fds(ours, [b"."], fds)
