@@ -47,6 +47,7 @@ class ScriptedEngine:
         self.deployment = read_deployment({"MODEL_NAME": "org/m"}, WITHOUT_ENGINE)
         self.world, self.client, self.caution = world, self, caution
         self.down, self.cause, self.running = asyncio.Event(), None, {}
+        self.on_endings = []
 
     def die(self, failure):
         self.cause = self.cause or failure
@@ -69,6 +70,11 @@ class ScriptedEngine:
             self.running[name].clear()
         if self.down.is_set():
             raise aiohttp.ServerDisconnectedError
+
+    @contextlib.contextmanager
+    def notice(self, seconds, on_ending):
+        self.on_endings.append(on_ending)
+        yield {}
 
     @contextlib.asynccontextmanager
     async def request(self, route, body, headers=None, envelope=None):
@@ -167,6 +173,8 @@ class World:
                 self.queued.put_nowait(self.names[-1])
             case "answer" if self.engine and self.engine.running:
                 next(iter(self.engine.running.values())).set()
+            case "announce an end" if self.engine and self.engine.on_endings and not self.engine.down.is_set():
+                self.engine.on_endings.pop()()
             case "cancel" if self.held:
                 self.cancelled.add(min(self.held))
                 self.stops.put_nowait(min(self.held))
@@ -189,7 +197,7 @@ class World:
             self.act(action)
             await turns(pause)
             assert len(self.engine.running if self.engine else ()) <= self.settings.max_concurrency
-            assert len(self.held) <= 2 * self.settings.max_concurrency
+            assert len(self.held) <= 3 * self.settings.max_concurrency  # waiting, running and uploading
         async with asyncio.timeout(10):
             while not dispatching.done() and (self.held or self.taken != set(self.names) or self.is_unsettled):
                 self.act("answer all")
@@ -248,7 +256,17 @@ JOBS = ["good", "stream"] * 3
 
 @MORE
 @given(
-    scripts(*JOBS, *["answer"] * 4, "poison", "poison stream", "cancel", "sigterm", *DEATHS, *BAD_STARTS, *SICKNESSES),
+    scripts(
+        *JOBS,
+        *["answer", "announce an end"] * 4,
+        "poison",
+        "poison stream",
+        "cancel",
+        "sigterm",
+        *DEATHS,
+        *BAD_STARTS,
+        *SICKNESSES,
+    ),
     st.integers(0, 3),
     st.integers(0, 6),
 )
@@ -284,7 +302,9 @@ def test_fuzz_poison_jobs_fail_alone_and_the_rest_are_served(parts, kind, poison
 
 
 @MORE
-@given(scripts(*JOBS, "answer"), st.sampled_from(DEATHS), scripts(*JOBS, "answer"))
+@given(
+    scripts(*JOBS, "answer", "announce an end"), st.sampled_from(DEATHS), scripts(*JOBS, "answer", "announce an end")
+)
 def test_fuzz_one_death_costs_no_job(before, death, after):
     world = played([*before, (death, 0), *after])
     for name in world.names:
