@@ -14,7 +14,7 @@ from vllm_worker.failures import Failure, quoted
 from vllm_worker.jobs import replies, routes, sse
 from vllm_worker.jobs.calls import Body, Call, printable
 from vllm_worker.jobs.continuation import Continuation
-from vllm_worker.jobs.limits import as_batch, batch_length, choice_count
+from vllm_worker.jobs.limits import as_batch, sequence_count
 from vllm_worker.jobs.merge import merged
 from vllm_worker.jobs.preparation import Request, prepare
 from vllm_worker.jobs.report import Timing as Timing
@@ -133,7 +133,7 @@ class Exchange:
         """Each read takes all that arrived during the last send, so nothing needs a queue or a timer."""
         parser, held = sse.Parser(), []
         is_audio = self._call.route in routes.AUDIO  # there, each half minute ends with a finish_reason
-        unfinished = math.inf if is_audio else choice_count(body) * batch_length(body.get("prompt"))
+        unfinished = math.inf if is_audio else sequence_count(body)
         ended = False
         while not ended:
             if not (chunk := await response.content.readany()):
@@ -172,8 +172,7 @@ class Exchange:
 
 def _is_one_sequence(route: str, body: Body) -> bool:
     """Then the call ends when that does."""
-    sequences = choice_count(body) * batch_length(body.get("prompt"))
-    return route in routes.RESUMABLE and sequences == 1 and not body.get("use_beam_search")
+    return route in routes.RESUMABLE and sequence_count(body) == 1 and not body.get("use_beam_search")
 
 
 def _one_model(listing: Body, model_id: str) -> Body:

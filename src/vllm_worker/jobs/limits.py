@@ -82,3 +82,7 @@ def as_batch(value: Any) -> list[Any]:
 
 def batch_length(value: Any) -> int:
     return len(as_batch(value))
+
+
+def sequence_count(body: Body) -> int:
+    return choice_count(body) * batch_length(body.get("prompt"))

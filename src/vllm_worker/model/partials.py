@@ -20,8 +20,12 @@ def remove_abandoned(root: Path) -> None:
                 file.unlink()
 
 
+def under_way(repo: Path) -> list[Path]:
+    return list(repo.glob("blobs/*.incomplete"))
+
+
 def bytes_under_way(repo: Path) -> int:
-    return sum(map(size_bytes, repo.glob("blobs/*.incomplete")))
+    return sum(map(size_bytes, under_way(repo)))
 
 
 def size_bytes(file: Path) -> int:

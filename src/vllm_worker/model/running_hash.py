@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 from typing import BinaryIO
 
+from vllm_worker.model import partials
 from vllm_worker.units import MIB
 
 _MOST_AT_A_TIME = 256 * MIB  # of each file, so that the caller gets back to watching
@@ -21,7 +22,7 @@ class RunningHashes:
 
     def catch_up(self, repo: Path) -> None:
         with self._lock:
-            for path in repo.glob("blobs/*.incomplete"):
+            for path in partials.under_way(repo):
                 with contextlib.suppress(OSError):  # renamed meanwhile
                     if (inode := path.stat().st_ino) not in self._by_inode:
                         self._by_inode[inode] = path.open("rb", buffering=0), hashlib.sha256()
