@@ -183,6 +183,29 @@ def test_the_engines_server_and_the_token_are_never_flags(read, schema):
     assert to_arguments(deployment.options, schema) + deployment.raw_arguments == []
 
 
+@pytest.mark.parametrize(
+    ("env", "yaml", "keys"),
+    [
+        ({"VLLM_EXTRA_ARGS": "--api-key one two --seed 1"}, "", ["one", "two"]),
+        ({"VLLM_EXTRA_ARGS": "--api_key=none"}, "", ["none"]),
+        ({"VLLM_EXTRA_ARGS": "--api-key one", "VLLM_API_KEY": "a,b"}, "", ["a,b", "one"]),
+        ({"API_KEY": '["one", "two"]'}, "", ["one", "two"]),
+        ({"API_KEY": "[odd"}, "", ["[odd"]),
+        ({}, "api-key: 0123", ["0123"]),
+        ({}, "api_key: [one, two]", ["one", "two"]),
+        ({"MAX_NUM_SEQS": "broken"}, "api-key: one", ["one"]),
+    ],
+)
+def test_a_key_is_honoured_wherever_it_is_given(schema, tmp_path, env, yaml, keys):
+    (tmp_path / "flags.yaml").write_text(yaml)
+    assert worker_settings(env | {"VLLM_CONFIG_FILE": str(tmp_path / "flags.yaml")}, schema).api_keys == keys
+
+
+def test_a_key_flag_with_no_key_is_refused(read):
+    with pytest.raises(Failure, match="gives no key"):
+        read(VLLM_EXTRA_ARGS="--api-key --seed 1")
+
+
 def test_a_value_never_becomes_a_flag(read, schema):
     assert to_arguments(read(RESPONSE_ROLE="--port 1; ls").options, schema) == ["--response-role=--port 1; ls"]
 

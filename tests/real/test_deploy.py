@@ -51,12 +51,13 @@ def test_one_endpoint_is_made_checked_and_updated_whatever_the_api_does(api, one
 def test_a_dry_run_prints_the_body_and_needs_no_key(large, tmp_path):
     (tmp_path / "chat.jinja").write_text("{{ messages }}")
     env = {"HF_TOKEN": SECRET, "CUSTOM_CHAT_TEMPLATE": str(tmp_path / "chat.jinja"), "BASE_PATH": "/here"}
-    env["VLLM_EXTRA_ARGS"] = "--api-key sesame --seed 1"
+    env["VLLM_EXTRA_ARGS"] = "--api-key open sesame --seed 1"
     flags = ("--image", "example/worker:v1-cu129", "--gpu", "RTX A6000", "--gpus", "4", "--env", "MINE=a=b")
     body = json.loads(cli("deploy", large, *flags, "--dry-run", env=env | {"RUNPOD_API_KEY": ""}).stdout)
     gpu = {"pools": ["AMPERE_48"], "count": 4, "minCudaVersion": "12.9", "excludedTypes": ["NVIDIA A40"]}
     assert (body["gpu"], body["flashboot"], body["workers"]["min"]) == (gpu, "FLASHBOOT", 0)
     assert body["env"]["VLLM_EXTRA_ARGS"] == "--api-key *** --seed 1"
+    assert "sesame" not in json.dumps(body)
     assert 141 < body["disk"] < 200
     assert body["env"].items() >= {"HF_TOKEN": "***", "CUSTOM_CHAT_TEMPLATE": "{{ messages }}", "MINE": "a=b"}.items()
     assert not body["env"].keys() & {"BASE_PATH", "ENGINE_PYTHON", "PATH", "HOME"}

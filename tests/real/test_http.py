@@ -28,6 +28,7 @@ def server(one_layer):
     port, health_port = free_port(), free_port()
     env = {"WORKER_MODE": "HTTP", "PORT": str(port), "PORT_HEALTH": str(health_port), "API_KEY": KEY}
     env |= {"SERVED_MODEL_NAME": "m", "MAX_REQUEST_BYTES": "100000", "MAX_JOB_REPLAYS": "1"}
+    env |= {"VLLM_EXTRA_ARGS": "--api-key one two"}
     env |= {"MAX_CONCURRENCY": "2", "MAX_QUEUED_REQUESTS": "1"}
     env |= {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf", "OTEL_BSP_SCHEDULE_DELAY": "100"}
     traces = []
@@ -69,6 +70,9 @@ def test_ping_says_starting_and_then_ready_on_loopback_only(server):
         ({"Authorization": "Bearer wrong"}, 401),
         ({"Authorization": f"bearer {KEY}"}, 200),
         ({"x-api-key": KEY}, 200),
+        ({"Authorization": "Bearer one"}, 200),
+        ({"x-api-key": "two"}, 200),
+        ({"x-api-key": "one two"}, 401),
     ],
 )
 def test_the_key(server, headers, status):

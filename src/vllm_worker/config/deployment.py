@@ -1,5 +1,6 @@
 """Everything that the environment asks for, validated together."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -12,7 +13,7 @@ from vllm_worker.config.schema import Schema, shipped_schema
 from vllm_worker.config.settings import VARIABLES, Settings, bad_value, read_settings
 from vllm_worker.config.sources import read_config_file, read_extra_args
 from vllm_worker.config.template import find_template, is_path, read_chat_template
-from vllm_worker.config.values import closest, parse_choice, parse_list, tidy
+from vllm_worker.config.values import closest, parse_choice, parse_keys, parse_list, tidy
 from vllm_worker.failures import Problem, invalid_config, quoted
 
 T = TypeVar("T")
@@ -86,6 +87,7 @@ class _Reader:
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         self.env: dict[str, str] = {}
+        self.api_keys: list[str] = []  # those given as a flag
         self.raw: list[str] = []
         self.notes: list[str] = []
         self.problems: list[Problem] = []
@@ -103,6 +105,8 @@ class _Reader:
             if problems or not from_args:  # perhaps the whole value was quoted
                 from_args, self.raw, problems = read_extra_args(first.vllm_extra_args, self.schema)
             self._add_flags(from_args, problems, "VLLM_EXTRA_ARGS")
+        if self.api_keys:  # the keys of every source work, so that adding one locks no caller out
+            self.env["API_KEY"] = json.dumps([*parse_keys(self.env.get("API_KEY", "")), *self.api_keys])
         if baked and (fixed := read_baked(first.baked_model_dir)):
             self.notes.append(f"Serving the model baked into the image, {quoted(fixed.get('MODEL_NAME'), 200)}.")
             if self.env.get("MODEL_NAME") != fixed.get("MODEL_NAME"):
@@ -118,6 +122,7 @@ class _Reader:
 
     def _add_flags(self, variables: dict[str, str], problems: list[Problem], source: str) -> None:
         self.problems += problems
+        self.api_keys += parse_keys(variables.pop("API_KEY", ""))
         if owned := [name for name in variables if is_reserved(name.lower()) and name != "HF_TOKEN"]:
             self.notes.append(f"Ignoring {', '.join(owned)} in {source}: the worker owns the engine's server.")
         if late := [name for name in variables if name in _READ_FIRST]:

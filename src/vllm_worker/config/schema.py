@@ -98,7 +98,7 @@ _FLAGS_WE_USE: dict[FlagKind, str] = {
     "offload_prefetch_step max_cpu_loras max_cudagraph_capture_size",
     "float": "gpu_memory_utilization cpu_offload_gb mm_processor_cache_gb",
     "json": "hf_overrides speculative_config limit_mm_per_prompt structured_outputs_config",
-    "list": "served_model_name lora_modules allowed_media_domains",
+    "list": "served_model_name lora_modules allowed_media_domains api_key",
     "text": "model revision tokenizer tokenizer_revision dtype kv_cache_dtype quantization load_format config_format "
     "tokenizer_mode download_dir chat_template tool_call_parser reasoning_parser runner convert hf_config_path uds "
     "attention_backend allowed_local_media_path performance_mode",

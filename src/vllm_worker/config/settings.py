@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from vllm_worker.config.values import parse_bool, parse_choice, parse_float, parse_int
+from vllm_worker.config.values import parse_bool, parse_choice, parse_float, parse_int, parse_keys
 from vllm_worker.failures import Problem, quoted
 
 
@@ -97,7 +97,9 @@ class Settings(BaseSettings):
     max_queued_requests: int = _setting(
         256, "Requests that may wait in HTTP mode, beyond those that run. More are answered with 429.", ge=0
     )
-    api_key: SecretStr | None = _setting(None, "A key that callers of HTTP mode must present.")
+    api_key: SecretStr | None = _setting(
+        None, "A key that callers of HTTP mode must present, or a JSON array of several."
+    )
 
     log_format: Literal["text", "json"] = _setting("text", "json makes every line of the log one object.")
     engine_python: str | None = _setting(None, "The interpreter that has vLLM. Unset, the worker finds it.")
@@ -107,6 +109,10 @@ class Settings(BaseSettings):
     baked_model_dir: Path = _setting(
         Path("/baked-model"), "Where vllm-worker bake puts a model, and where it is sought."
     )
+
+    @property
+    def api_keys(self) -> list[str]:
+        return parse_keys(self.api_key.get_secret_value()) if self.api_key else []
 
     @classmethod
     def settings_customise_sources(

@@ -107,7 +107,9 @@ class _FlagReader:
     def _set(self, word: str, name: str, is_negated: bool, values: list[str]) -> None:
         variable = name.upper()
         kind = self.schema.flags.get(name, Flag("text" if values else "switch")).kind
-        if kind in ("list", "repeated"):
+        if name == "api_key" and not values:  # it must never mean that no key is needed
+            self.complain(f"gives no key to {word}")
+        elif kind in ("list", "repeated"):
             earlier = json.loads(self.variables.get(variable, "[]")) if kind == "repeated" else []
             self.variables[variable] = json.dumps(earlier + values)
         elif len(values) > 1 or not (values or kind in ("switch", "bool")):

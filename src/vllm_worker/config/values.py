@@ -97,6 +97,15 @@ def parse_list(text: str) -> list[str]:
     return [unquote(item) for item in text.split(",") if item.strip()]
 
 
+def parse_keys(text: str) -> list[str]:
+    """A JSON array holds several keys. Any other text is one key, whatever commas or spaces it has."""
+    try:
+        keys = parse_list(text) if text.startswith("[") else [text]
+    except ValueError:
+        keys = [text]
+    return [key for key in keys if key]
+
+
 def parse_choice(text: str, choices: Iterable[str]) -> str:
     by_key = {variable_name(choice): choice for choice in choices}
     if variable_name(text) in by_key:

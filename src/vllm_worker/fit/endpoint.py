@@ -19,7 +19,7 @@ _SLOW_DOWNLOAD_GB_S = 0.05
 _START_BESIDE_THE_DOWNLOAD_S = 600
 _HTTP_PORT = 80
 _ALWAYS_TAKEN_JOBS = 4  # by a worker that sizes its concurrency itself
-_SECRET_FLAG = re.compile(r"(--(?:api[-_]key|hf[-_]token)[\s=]+)\S+")
+_SECRET_FLAG = re.compile(r"(--(?:api[-_]k|hf[-_]t)\w*[\s=]+)\S+(?:\s+(?!--?[A-Za-z])\S+)*", re.IGNORECASE)
 _OF_THIS_MACHINE = re.compile(
     r"ENGINE_\w*(PYTHON|METHOD)|BASE_PATH|BAKED_MODEL_DIR|DOWNLOAD_DIR|PORT\w*|HTTP_HOST"
     r"|VLLM_(CONFIG_FILE|CPU_\w+|\w+_(ROOT|DIR|PATH|IP|PORT)|WORKER_(?!MULTIPROC)\w+)"

@@ -33,7 +33,9 @@ _ID = web.RequestKey("request_id", str)
 
 class HttpServer:
     def __init__(self, worker: Worker) -> None:
-        self._worker, self._settings = worker, worker.settings
+        self._worker = worker
+        self._settings = worker.settings
+        self._keys = [key.encode(errors="replace") for key in worker.settings.api_keys]
         self._requests: set[asyncio.Task[Any]] = set()
         self._metrics = Metrics(worker, lambda: len(self._requests))
         self._admission = Admission(self._settings.max_request_bytes)
@@ -49,7 +51,7 @@ class HttpServer:
         except OSError as error:
             log.error("Cannot listen on %s: %s. Set PORT or PORT_HEALTH to a free port.", host, error.strerror)
             return 1
-        log.info("Listening on http://%s:%d%s.", host, port, "" if self._settings.api_key else ", with no API_KEY")
+        log.info("Listening on http://%s:%d%s.", host, port, "" if self._keys else ", with no API_KEY")
         await self._worker.ending.wait()
         await self._worker.drain(self._requests)
         return None
@@ -93,12 +95,13 @@ class HttpServer:
         return running + self._settings.max_queued_requests
 
     def _check_key(self, request: web.Request) -> None:
-        if self._settings.api_key is None:
+        if not self._keys:
             return
-        key = self._settings.api_key.get_secret_value().encode()
+        offered = [request.headers.get("x-api-key", "")]
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-        offered = (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-        if not any(hmac.compare_digest(text.encode(errors="replace"), key) for text in offered):
+        if scheme.lower() == "bearer":
+            offered.append(bearer.strip())
+        if not any(hmac.compare_digest(text.encode(errors="replace"), key) for text in offered for key in self._keys):
             fix = "Send the endpoint's API_KEY as a bearer token or as x-api-key."
             raise Failure("invalid_request", "The API key is missing or wrong.", fix, http_status=401)
 

@@ -59,8 +59,10 @@ def prepare(
     """
     began = time.monotonic()
     deployment = read_deployment(environ, schema)
-    for secret in filter(None, (deployment.settings.hf_token, deployment.settings.api_key)):
-        keep_secret(secret.get_secret_value())
+    if deployment.settings.hf_token:
+        keep_secret(deployment.settings.hf_token.get_secret_value())
+    for key in deployment.settings.api_keys:
+        keep_secret(key)
     for note in deployment.notes:
         log.warning("%s", note)
     hardware = probe(schema, environ)
