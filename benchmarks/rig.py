@@ -24,9 +24,7 @@ from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
 from vllm_worker.model.download import Downloader
 from vllm_worker.model.parts import find_parts
-from vllm_worker.serving.local.board import Board
-from vllm_worker.serving.local.endpoint import local_endpoint
-from vllm_worker.serving.local.worker_api import worker_environment
+from vllm_worker.tools.local_endpoint import Board, local_endpoint, worker_environment
 
 ROOT = Path(__file__).parents[1]
 OUR_WORKER = [sys.executable, str(ROOT / "handler.py")]

@@ -11,12 +11,12 @@ from typing import Any, Literal, get_args, get_origin
 from vllm_worker.config.schema import SHIPPED_FLAGS_FILE
 from vllm_worker.config.settings import Settings
 from vllm_worker.engine.installation import Installation
-from vllm_worker.fit.case import Case
-from vllm_worker.fit.hardware import POOLS
-from vllm_worker.fit.ranking import cheapest_pool
 from vllm_worker.model.checkpoint import read_checkpoint
 from vllm_worker.model.parts import Metadata
 from vllm_worker.model.source import Folder
+from vllm_worker.plan.hardware import POOLS
+from vllm_worker.plan.ranking import cheapest_pool
+from vllm_worker.plan.setup import Case
 from vllm_worker.units import GIB
 
 ROOT = Path(__file__).parents[1]

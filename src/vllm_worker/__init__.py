@@ -2,7 +2,7 @@
 
 import sys
 
-from vllm_worker.moved import OldNames
+from vllm_worker.compat import OldNames
 
 __version__ = "0.2.0"
 

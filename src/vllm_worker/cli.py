@@ -1,14 +1,28 @@
 """The `vllm-worker` command. It imports only what the chosen command needs."""
 
 import argparse
-import importlib
 import io
 import os
+import pkgutil
 import re
 import sys
 from collections.abc import Sequence
 
 from vllm_worker import __version__
+
+_FUNCTIONS = {
+    "fit": "fit:run",
+    "deploy": "deploy:run",
+    "local": "local:run",
+    "http": "serve:run_http",
+    "serve": "serve:run",
+    "install-engine": "install_engine:run",
+    "diagnose": "diagnose:run",
+    "bake": "image:run_bake",
+    "build-kernels": "image:run_build_kernels",
+    "smoke": "smoke:run",
+    "check-vllm": "check_vllm:run",
+}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -126,7 +140,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name or a quote that the terminal cannot show
     try:
-        exit_code: int = importlib.import_module(f"vllm_worker.commands.{args.command.replace('-', '_')}").run(args)
+        exit_code: int = pkgutil.resolve_name(f"vllm_worker.tools.{_FUNCTIONS[args.command]}")(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `fit | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -14,9 +14,9 @@ from tests.support.models import case_for
 from vllm_worker.config.flags import to_arguments
 from vllm_worker.config.schema import shipped_schema
 from vllm_worker.engine.installation import Installation, engine_environment
-from vllm_worker.fit.budget import batch_limits
-from vllm_worker.fit.hardware import find_hardware
-from vllm_worker.fit.plan import make_plan
+from vllm_worker.plan.hardware import find_hardware
+from vllm_worker.plan.memory import batch_limits
+from vllm_worker.plan.verdict import make_plan
 from vllm_worker.startup.caution import Caution, MeasuredCache, safer_options
 from vllm_worker.units import GIB
 

@@ -14,7 +14,7 @@ from tests.cuda.checkpoints import DENSE, EXPERTS, HYBRID, QUANTIZED, write_chec
 from tests.support.endpoint import completion, deployed
 from tests.support.hub import Repo
 from tests.support.processes import run, wait_until
-from vllm_worker.engine import messages
+from vllm_worker.engine import protocol
 from vllm_worker.engine.installation import Installation, engine_environment
 
 pytestmark = pytest.mark.timeout(900)
@@ -125,7 +125,7 @@ def test_the_fork_servers_imports_leave_cuda_alone_on_other_cards(on_gpu, card):
     subprocess.run(command, env=env, stdin=subprocess.DEVNULL, pass_fds=[writing], check=True)
     os.close(writing)
     with os.fdopen(reading) as pipe:
-        assert messages.decode(pipe.readline()) == messages.Imported(can_fork=True)
+        assert protocol.decode(pipe.readline()) == protocol.Imported(can_fork=True)
 
 
 def test_a_model_that_touches_cuda_on_import_shares_the_imports_all_the_same(on_gpu, entrypoint, one_layer, tmp_path):

@@ -8,7 +8,7 @@ from tests.support.processes import run
 
 SPAWNS = """
 import multiprocessing, os, sys
-from vllm_worker.engine.child.standby import standing_by
+from vllm_worker.inside.standby import standing_by
 
 seen = "nothing"
 
@@ -45,7 +45,7 @@ def test_the_standby_is_the_first_spawned_process_unless_spawning_was_asked_for(
 def test_a_standby_that_is_not_needed_is_gone():
     script = """
 import psutil
-from vllm_worker.engine.child.standby import standing_by
+from vllm_worker.inside.standby import standing_by
 with standing_by():
     print(len(psutil.Process().children()))
 print(len(psutil.Process().children()))
@@ -56,7 +56,7 @@ print(len(psutil.Process().children()))
 def test_work_ahead_is_done_elsewhere_and_here_if_that_fails():
     script = """
 import os
-from vllm_worker.engine.child import ahead
+from vllm_worker.inside import ahead
 here = os.getpid()
 elsewhere, failing = ahead.begin(os.getpid), ahead.begin(lambda: 1 // (os.getpid() == here))
 print(elsewhere() == elsewhere() != here, failing())

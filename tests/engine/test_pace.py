@@ -1,7 +1,7 @@
 import asyncio
 
-from vllm_worker.engine.child import pace
-from vllm_worker.engine.child.pace import Gatherer
+from vllm_worker.inside import pace
+from vllm_worker.inside.pace import Gatherer
 
 
 async def test_the_first_parts_go_at_once_and_the_rest_in_batches_that_lose_nothing(monkeypatch):

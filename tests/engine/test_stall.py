@@ -5,8 +5,7 @@ import pytest
 
 from tests.support.processes import wait_until
 from vllm_worker.engine import stall
-from vllm_worker.engine.stall import Activity, Silence, Usage
-from vllm_worker.engine.usage import usage_of
+from vllm_worker.engine.stall import Activity, Silence, Usage, usage_of
 from vllm_worker.units import MIB
 
 

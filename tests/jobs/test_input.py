@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from tests.support.strategies import json_values, text_of
 from vllm_worker.config.settings import Settings
 from vllm_worker.failures import Failure, Fault
-from vllm_worker.jobs import parameters, routes
+from vllm_worker.jobs import preparation, routes
 from vllm_worker.jobs.calls import read_job
 from vllm_worker.jobs.limits import check_limits
 
@@ -61,14 +61,14 @@ def test_only_listed_routes_are_served(job_input):
 )
 def test_old_spellings(schema, given_names, vllm_names):
     assert (
-        parameters.translate(routes.COMPLETIONS, given_names, schema.request_fields[routes.COMPLETIONS]) == vllm_names
+        preparation.translate(routes.COMPLETIONS, given_names, schema.request_fields[routes.COMPLETIONS]) == vllm_names
     )
 
 
 @pytest.mark.parametrize(("body", "param"), [({"best_of": 3}, "best_of"), ({"n": 1, "num_return_sequences": 2}, "n")])
 def test_what_cannot_be_honoured_is_refused_by_name(schema, body, param):
     with pytest.raises(Failure) as raised:
-        parameters.translate(routes.COMPLETIONS, body, schema.request_fields[routes.COMPLETIONS])
+        preparation.translate(routes.COMPLETIONS, body, schema.request_fields[routes.COMPLETIONS])
     assert raised.value.param == param
 
 
@@ -108,7 +108,7 @@ def test_fuzz_any_input_is_a_call_or_the_requests_fault(schema, job_input):
         call = read_job(job_input)
         check_limits(call.body or {}, Settings(), input_is_batch=True)
         if call.plain:
-            parameters.translate(call.route, call.body, schema.request_fields[call.route])
+            preparation.translate(call.route, call.body, schema.request_fields[call.route])
     except Failure as failure:
         assert failure.fault is Fault.REQUEST
     else:

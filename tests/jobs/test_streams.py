@@ -11,9 +11,8 @@ from vllm_worker.failures import Failure
 from vllm_worker.jobs import replies, routes
 from vllm_worker.jobs.calls import read_job
 from vllm_worker.jobs.continuation import Continuation, DivergedError
-from vllm_worker.jobs.job_output import MAX_CHUNK_BYTES, JobOutput
-from vllm_worker.jobs.merge import merged
-from vllm_worker.jobs.sse import Event, Parser
+from vllm_worker.jobs.output import MAX_CHUNK_BYTES, JobOutput
+from vllm_worker.jobs.sse import Event, Parser, merged
 
 
 def delta(index=0, reply_id="first", token_ids=None, finish_reason=None, **fields):

@@ -12,11 +12,11 @@ from tests.support.strategies import json_values
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
 from vllm_worker.failures import Failure, Fault
-from vllm_worker.fit import report
-from vllm_worker.fit.advice import advised_plan
-from vllm_worker.fit.case import Case
 from vllm_worker.model import prefetch
 from vllm_worker.model.parts import find_parts
+from vllm_worker.plan import report
+from vllm_worker.plan.advice import advised_plan
+from vllm_worker.plan.setup import Case
 
 
 def metadata_of(folder, files, **env):

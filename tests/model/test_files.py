@@ -13,7 +13,7 @@ from tests.support.hub import COMMIT, Repo
 from tests.support.models import TINY, repo_files, safetensors
 from tests.support.processes import wait_until
 from vllm_worker.failures import Failure
-from vllm_worker.model import integrity
+from vllm_worker.model import cache
 from vllm_worker.model.download import Downloader
 from vllm_worker.model.files import wanted_files
 
@@ -95,7 +95,7 @@ def test_wrong_bytes_of_the_right_size_are_fetched_again(hub, fetch):
 @pytest.mark.parametrize("has_record", [True, False])
 @pytest.mark.parametrize("small_file_bytes", [0, 2**26])
 def test_a_truncated_file_is_fetched_again(hub, fetch, monkeypatch, name, has_record, small_file_bytes):
-    monkeypatch.setattr(integrity, "SMALL_FILE_BYTES", small_file_bytes)
+    monkeypatch.setattr(cache, "SMALL_FILE_BYTES", small_file_bytes)
     hub.repos["org/model"] = Repo(files := repo_files())
     snapshot = fetch()
     if not has_record:

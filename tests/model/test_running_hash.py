@@ -3,8 +3,8 @@ import hashlib
 import psutil
 import pytest
 
-from vllm_worker.model import integrity
-from vllm_worker.model.running_hash import RunningHashes
+from vllm_worker.model import cache
+from vllm_worker.model.download import RunningHashes
 
 WHOLE = hashlib.sha256(b"first second").hexdigest()
 
@@ -28,7 +28,7 @@ def test_a_file_that_began_again_is_hashed_afresh(tmp_path, partial):
     hashes = RunningHashes()
     hashes.catch_up(tmp_path)
     partial.write_bytes(b"first second")
-    assert integrity.has_right_bytes(partial, WHOLE, hashes.finish(partial))
+    assert cache.has_right_bytes(partial, WHOLE, hashes.finish(partial))
 
 
 def test_a_deleted_file_is_let_go(tmp_path, partial):

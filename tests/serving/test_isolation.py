@@ -10,10 +10,9 @@ import pytest
 from vllm_worker.config.settings import Settings
 from vllm_worker.failures import Failure
 from vllm_worker.jobs.limits import check_limits
-from vllm_worker.serving.admission import Admission
-from vllm_worker.serving.queued_job import finish
+from vllm_worker.serving.delivery import UploadError, finish, upload
+from vllm_worker.serving.http import Admission
 from vllm_worker.serving.sdk import parse_jobs
-from vllm_worker.serving.uploads import UploadError, upload
 
 
 def refusal(status):

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_worker.serving.slots import Slots
+from vllm_worker.serving.queue import Slots
 
 
 def full(count):

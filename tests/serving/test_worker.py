@@ -1,8 +1,8 @@
 import pytest
 
-from vllm_worker.commands.smoke import base_url
 from vllm_worker.engine.process import Facts
 from vllm_worker.serving.worker import concurrency_for
+from vllm_worker.tools.smoke import base_url
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from tests.support import ROOT
 from tests.support.processes import run
-from vllm_worker.commands.check_vllm import flag_breaches
 from vllm_worker.config.schema import Flag
-from vllm_worker.engine.child.patches import Patch
 from vllm_worker.engine.installation import Installation, engine_environment
-from vllm_worker.fit.parsers import HARMLESS_TOOL_PARSERS
+from vllm_worker.inside.patches import Patch
 from vllm_worker.jobs import routes
+from vllm_worker.plan.parsers import HARMLESS_TOOL_PARSERS
+from vllm_worker.tools.check_vllm import flag_breaches
 
 
 def test_the_installed_vllm_has_all_that_the_worker_uses(schema):

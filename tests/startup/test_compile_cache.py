@@ -11,7 +11,7 @@ from tests.support.models import TINY, case_for, repo_files, write_files
 from tests.support.processes import cli
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
-from vllm_worker.fit.hardware import find_hardware
+from vllm_worker.plan.hardware import find_hardware
 from vllm_worker.startup.compile_cache import CompileCache, cache_for
 from vllm_worker.startup.preflight import Prepared
 

@@ -1,8 +1,15 @@
 import pytest
 
 from vllm_worker.failures import Failure
-from vllm_worker.supervision.blame import Standing, Whose, a_request_can_cause, after_a_death, of_a_failed_start
-from vllm_worker.supervision.budget import RestartBudget, deaths_on_account
+from vllm_worker.supervision.blame import (
+    RestartBudget,
+    Standing,
+    Whose,
+    a_request_can_cause,
+    after_a_death,
+    deaths_on_account,
+    of_a_failed_start,
+)
 
 
 def failure(code="engine_dead", **details):

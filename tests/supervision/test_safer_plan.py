@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_worker.failures import CODES, Failure
-from vllm_worker.fit.budget import Batch
+from vllm_worker.plan.memory import Batch
 from vllm_worker.startup.caution import Caution, MeasuredCache, safer_options
 from vllm_worker.supervision.safer_plan import after_failed_start
 

@@ -18,7 +18,7 @@ from tests.support.endpoint import events_in, text_in
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
 from vllm_worker.config.settings import Settings
-from vllm_worker.engine import xargs
+from vllm_worker.engine import protocol
 from vllm_worker.engine.process import Facts
 from vllm_worker.failures import Failure
 from vllm_worker.jobs.sse import Event
@@ -83,7 +83,7 @@ class ScriptedEngine:
         self.running[name] = asyncio.Event()
         try:
             if envelope:
-                content = SimpleNamespace(readany=self.stream(name, list(envelope[xargs.TAPE])).__anext__)
+                content = SimpleNamespace(readany=self.stream(name, list(envelope[protocol.TAPE])).__anext__)
                 yield SimpleNamespace(ok=True, content=content, read=lambda: asyncio.sleep(0))
             else:
                 await self.step(name)
@@ -99,7 +99,7 @@ class ScriptedEngine:
                 await self.step(name)
                 tape += (new := [[0, 0, [1000 * position + len(self.world.cautions)], None, None]])
             choice = {"index": 0, "text": f"{tape[position][2][0]} "}
-            news = Event({xargs.TAPE: new, xargs.PROMPT_TOKENS: 1}, xargs.TAPE)
+            news = Event({protocol.TAPE: new, protocol.PROMPT_TOKENS: 1}, protocol.TAPE)
             yield news.encode() + Event({"id": f"id-{len(self.world.cautions)}", "choices": [choice]}).encode()
         yield Event(None).encode()
 

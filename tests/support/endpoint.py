@@ -12,8 +12,7 @@ from aiohttp import web
 
 from benchmarks.rig import free_port
 from tests.support.processes import HANDLER, Product, wait_until
-from vllm_worker.serving.local.endpoint import local_endpoint
-from vllm_worker.serving.local.worker_api import worker_environment
+from vllm_worker.tools.local_endpoint import local_endpoint, worker_environment
 
 
 @contextlib.contextmanager

@@ -9,9 +9,9 @@ import struct
 from benchmarks.rig import one_layer_model
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
-from vllm_worker.fit.case import Case
-from vllm_worker.fit.hardware import Card, empty_cards
 from vllm_worker.model.parts import find_parts
+from vllm_worker.plan.hardware import Card, empty_cards
+from vllm_worker.plan.setup import Case
 from vllm_worker.units import GIB
 
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from vllm_worker.config import legacy
-from vllm_worker.config.baked import read_baked
 from vllm_worker.config.flags import AUTO, Options, is_reserved, parse_option
 from vllm_worker.config.references import Adapter, Reference, parse_adapters, parse_reference
 from vllm_worker.config.schema import Schema, shipped_schema
 from vllm_worker.config.settings import VARIABLES, Settings, bad_value, read_settings
-from vllm_worker.config.sources import read_config_file, read_extra_args
+from vllm_worker.config.sources import read_baked, read_config_file, read_extra_args
 from vllm_worker.config.template import find_template, is_path, read_chat_template
 from vllm_worker.config.values import closest, parse_choice, parse_keys, parse_list, tidy
 from vllm_worker.failures import Problem, invalid_config, quoted

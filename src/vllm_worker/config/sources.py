@@ -1,18 +1,22 @@
-"""The two sources of flags besides variables. Each is read as vLLM reads it, into the variables that it stands for."""
+"""The sources of settings besides variables: a YAML file, extra arguments, and a baked model.
+
+Flags are read as vLLM reads them, into the variables that they stand for.
+"""
 
 import json
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from vllm_worker.config import legacy
-from vllm_worker.config.config_file import as_words
 from vllm_worker.config.schema import Flag, Schema, shipped_schema
 from vllm_worker.config.settings import VARIABLES
-from vllm_worker.config.values import did_you_mean, parse_bool, parse_int, variable_name
+from vllm_worker.config.values import did_you_mean, parse_bool, parse_int, tidy, variable_name
 from vllm_worker.failures import Problem, quoted
 
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)")
@@ -156,3 +160,50 @@ def _merge(target: dict[str, Any], more: dict[str, Any]) -> None:
             target[key] += value
         else:
             target[key] = value
+
+
+def as_words(path: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each flag with its values. Raises ValueError with the reason."""
+    try:
+        content = path.read_bytes()
+        typed, as_written = yaml.safe_load(content) or {}, yaml.load(content, yaml.BaseLoader)
+        if not isinstance(typed, dict):
+            raise ValueError("not a mapping of flags to values")
+        for key, value in typed.items():
+            if value is not None and value != []:
+                yield "--" + str(key).strip().lstrip("-"), _values(value, as_written.get(key, value))
+    except OSError as error:
+        raise ValueError(error.strerror or "unreadable") from None
+    except (yaml.YAMLError, TypeError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)  # not the error's text, which quotes the file
+        raise ValueError("not valid YAML" + (f" at line {mark.line + 1}" if mark else "")) from None
+
+
+def _values(value: Any, as_written: Any) -> list[str]:
+    if isinstance(value, dict):
+        return [json.dumps(value, default=str)]
+    if isinstance(value, list):
+        return [text for pair in zip(value, as_written, strict=True) for text in _values(*pair)]
+    # YAML would turn the revision 0123456 into 42798, and 1.10 into 1.1.
+    is_digits = isinstance(as_written, str) and re.fullmatch(r"[\d.]+|\d+e\d+", as_written)
+    return [as_written if is_digits else str(value)]
+
+
+MANIFEST = "variables.json"
+_INCUMBENT_MANIFEST = Path("/local_model_args.json")
+_MODEL_VARIABLES = ("MODEL_NAME", "MODEL_REVISION", "TOKENIZER_NAME", "TOKENIZER_REVISION", "GGUF_FILE")
+
+
+def read_baked(baked_dir: Path) -> dict[str, str]:
+    for path in (baked_dir / MANIFEST, _INCUMBENT_MANIFEST):
+        try:
+            return tidy({name: str(value) for name, value in json.loads(path.read_text()).items()})
+        except (OSError, ValueError, AttributeError):
+            continue
+    return {}
+
+
+def write_baked(baked_dir: Path, env: Mapping[str, str]) -> None:
+    variables = {name: env[name] for name in (*_MODEL_VARIABLES, "QUANTIZATION") if name in env}
+    baked_dir.mkdir(parents=True, exist_ok=True)
+    (baked_dir / MANIFEST).write_text(json.dumps(variables, indent=1))

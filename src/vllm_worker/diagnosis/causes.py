@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NotRequired, TypedDict
 
-from vllm_worker.diagnosis import quote, remedies, rules
+from vllm_worker.diagnosis import remedies, rules, wording
 from vllm_worker.diagnosis.pasted_log import by_rule
 from vllm_worker.diagnosis.remedies import Options, Remedy
 from vllm_worker.diagnosis.wording import failure_of, quoting
@@ -81,10 +81,10 @@ def _is_aftermath(link: Link, was_ready: bool) -> bool:
 
 def _quote(link: Link, evidence: Evidence) -> str:
     if not evidence.was_ready:
-        return quote.one_line(link["message"])
+        return wording.one_line(link["message"])
     if evidence.requests is None:
         return ""
-    return quote.without_requests(link["message"], link.get("literals", ""), evidence.requests)
+    return wording.without_requests(link["message"], link.get("literals", ""), evidence.requests)
 
 
 def _while_starting(evidence: Evidence, options: Options) -> Failure | None:

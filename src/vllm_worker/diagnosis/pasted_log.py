@@ -6,10 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_worker.diagnosis import rules
-from vllm_worker.diagnosis.by_type import lasting_exception
-from vllm_worker.diagnosis.quote import one_line
 from vllm_worker.diagnosis.remedies import Options
-from vllm_worker.diagnosis.wording import failure_of, quoting
+from vllm_worker.diagnosis.wording import failure_of, lasting_exception, one_line, quoting
 from vllm_worker.failures import CODES, Failure
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")

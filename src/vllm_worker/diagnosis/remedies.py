@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_worker.fit.budget import DEFAULT_UTILIZATION
+from vllm_worker.plan.memory import DEFAULT_UTILIZATION
 
 Options = Mapping[str, Any]  # vLLM's, as far as they are known
 

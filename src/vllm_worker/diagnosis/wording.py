@@ -1,16 +1,18 @@
-"""From a rule that has matched to a failure."""
+"""From a rule that has matched, or an exception that no rule knows, to a failure that any caller may read."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+import orjson
 
 from vllm_worker.diagnosis import remedies, rules
 from vllm_worker.diagnosis.remedies import Options
 from vllm_worker.diagnosis.rules import Rule
 from vllm_worker.failures import CODES, Failure, Fault
-from vllm_worker.fit.budget import DEFAULT_UTILIZATION
 from vllm_worker.logs import redact
+from vllm_worker.plan.memory import DEFAULT_UTILIZATION
 
 _SIZE = r"([\d.]{1,12}) (bytes|KiB|MiB|GiB)"
 _MIB_PER_UNIT = {"bytes": 2**-20, "KiB": 2**-10, "MiB": 1, "GiB": 2**10}
@@ -78,3 +80,60 @@ def _oom_words(details: Mapping[str, Any]) -> str:
         return ""
     words = ": it asked for {requested_mib:.0f} MiB with {free_mib:.0f} MiB of {total_gib:g} GiB free"
     return words.format_map(details)
+
+
+_OF_THE_NETWORK = ("Connection", "HTTP", "SSL", "Proxy", "Timeout", "URLError", "gaierror")
+_OF_THE_FILES = ("KeyError", "OSError", "FileNotFound", "JSONDecode", "Unpickling", "UnicodeDecode", "NotImplemented")
+_OF_THE_CODE = ("ImportError", "ModuleNotFound", "AttributeError")
+_ABOUT_THE_MODEL = re.compile(
+    r"weights?\b|checkpoint|state_dict|shape|size mismatch|architecture|config\.json|processor"
+)
+_NAMES_A_SETTING = re.compile(r" --[a-z]|max_(num|model|lora)\w+|\bVLLM_[A-Z]|parallel.size|kv.cache.dtype|block.size")
+
+
+def lasting_exception(exception: str, text: str, phase: str | None) -> Failure:
+    """For one that ends every start."""
+    quote = f"{exception}: {text}".rstrip(": ")
+    details = {"exception": exception, "exception_text": text} | ({"phase": phase} if phase else {})
+    if any(mark in exception for mark in _OF_THE_NETWORK):
+        fix = "Retry later. A network volume or a baked image lets workers start without the network."
+        return Failure("download_failed", f"A download failed while vLLM started: {quote}.", fix, details)
+    is_of_the_files = any(mark in exception for mark in (*_OF_THE_FILES, *_OF_THE_CODE))
+    is_of_the_model = is_of_the_files or phase == "weights" or not text or _ABOUT_THE_MODEL.search(text)
+    if is_of_the_model and not _NAMES_A_SETTING.search(text):
+        fix = "Set MODEL_NAME to another checkpoint, or use an image with a newer vLLM (build argument VLLM_VERSION)."
+        return Failure("unsupported_model", f"vLLM cannot load this model: {quote}.", fix, details)
+    fix = "Correct or unset the setting that this concerns. If there is none, set MODEL_NAME to another checkpoint."
+    return Failure("invalid_config", f"vLLM does not start with these settings: {quote}.", fix, details)
+
+
+_MOST_CHARACTERS = 300
+_WORD = re.compile(r"\w+")
+_QUOTED = re.compile(r"""(?<!\w)(['"`]).*?(\1(?!\w)|$)""")
+_GAP = "…"
+_IN_ANY_TEXT = frozenset(("a", "and", "for", "in", "is", "not", "of", "on", "the", "to"))
+
+
+def one_line(message: str) -> str:
+    return " ".join(redact(message).split())[:_MOST_CHARACTERS].rstrip(".")
+
+
+def without_requests(message: str, literals: str, requests: Sequence[Any]) -> str:
+    """What is in quotes, or in any of the requests, is left out, unless the code that raised it has those words."""
+    own_words = set(_WORD.findall(literals)) | _IN_ANY_TEXT
+    text = _QUOTED.sub(lambda found: found[0] if found[0] in literals else _GAP, one_line(message))
+    sent = [orjson.dumps(request, default=str).lower() for request in requests]
+
+    def shown(word: re.Match[str]) -> str:
+        is_theirs = word[0] not in own_words and any(_occurs(word[0], body) for body in sent)
+        return _GAP if is_theirs else word[0]
+
+    return re.sub(rf"{_GAP}(\W*{_GAP})+", _GAP, _WORD.sub(shown, text))
+
+
+def _occurs(word: str, body: bytes) -> bool:
+    """A short word only by itself, as it is a part of many others."""
+    needle = word.encode().lower()
+    if len(word) > 3 or not word.isascii():
+        return needle in body
+    return needle in body and bool(re.search(rb"(\b|\\n)%s\b" % needle, body))

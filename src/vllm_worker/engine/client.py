@@ -1,7 +1,9 @@
-"""HTTP to the engine, over its Unix socket."""
+"""HTTP to the engine, over its Unix socket, and the request that shows that it works."""
 
 import base64
+import io
 import itertools
+import wave
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 import aiohttp
 import orjson
 
-from vllm_worker.engine.xargs import ENVELOPE_HEADER, NOTICE_HEADER
+from vllm_worker.engine.protocol import ENVELOPE_HEADER, NOTICE_HEADER, Facts
 from vllm_worker.failures import invalid_request
 
 _UPLOAD_ROUTES = "/v1/audio/"
@@ -97,3 +99,33 @@ def _decoded(url: str) -> bytes:
 
 def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else orjson.dumps(value).decode()
+
+
+_WORDS = 100
+_POOLING_ROUTES = {"embed": "/v1/embeddings", "classify": "/classify"}
+
+
+def trial_for(facts: Facts, model: str) -> tuple[str, dict[str, Any]]:
+    """A route and its body."""
+    text = " a" * min(_WORDS, max(1, facts.max_model_len // 4))
+    if facts.generates:  # token ids, as there may be no tokenizer
+        sampling = {"max_tokens": 4, "temperature": 0.7, "top_p": 0.9}
+        return "/v1/completions", {"model": model, "prompt": [[1], [1] * (len(text) // 2)]} | sampling
+    if "transcription" in facts.tasks:
+        return "/v1/audio/transcriptions", {
+            "model": model,
+            "file": silence(),
+            "language": "en",
+            "max_completion_tokens": 4,
+        }
+    route = next((route for task, route in _POOLING_ROUTES.items() if task in facts.tasks), "/pooling")
+    return route, {"model": model, "input": ["a", text]}
+
+
+def silence() -> str:
+    """A second of it, as a data: URL."""
+    content = io.BytesIO()
+    with wave.open(content, "wb") as sound:
+        sound.setparams((1, 2, 16_000, 0, "NONE", ""))
+        sound.writeframes(bytes(32_000))
+    return f"data:audio/wav;base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -17,7 +17,7 @@ from vllm_worker.config.schema import Schema, parse_schema
 from vllm_worker.config.values import tidy
 from vllm_worker.failures import Failure, quoted
 
-LAUNCHER = Path(__file__).parent / "child" / "launch.py"
+LAUNCHER = Path(__file__).parents[1] / "inside" / "launch.py"
 _CHECKOUT = Path(__file__).parents[3]
 # Credentials, and VLLM_ names that the worker reads itself or has turned into flags.
 _WITHHELD = re.compile(
@@ -131,3 +131,17 @@ def _cpu_defaults() -> dict[str, str]:
     """The model runs inside EngineCore, as it does on one GPU, and one core is left for everything else."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(max(1, cores - 1))}
+
+
+def is_portable(entry: str) -> bool:
+    """Under vllm/models, each platform has classes of its own, and a CPU's may be a stub."""
+    return not entry.startswith("vllm-models-")
+
+
+def copy_portable(source: Path, target: Path) -> None:
+    shutil.copytree(
+        source,
+        target,
+        ignore=lambda _, names: [name for name in names if not is_portable(name)],
+        copy_function=shutil.copyfile,
+    )

@@ -13,16 +13,16 @@ from typing import Any
 
 from vllm_worker.config.flags import Options
 from vllm_worker.diagnosis import causes
-from vllm_worker.engine import messages, stall
-from vllm_worker.engine.child.evidence import ERRORS_FILE_VARIABLE, HOLD_FILE
+from vllm_worker.engine import protocol, stall
 from vllm_worker.engine.client import Client
-from vllm_worker.engine.fork_client import ForkServer
 from vllm_worker.engine.log_reader import LogReader
-from vllm_worker.engine.messages import Facts as Facts
-from vllm_worker.engine.usage import usage_of
+from vllm_worker.engine.parent import ForkServer
+from vllm_worker.engine.protocol import Facts as Facts
+from vllm_worker.engine.stall import usage_of
 from vllm_worker.failures import Failure
-from vllm_worker.fit.probe import oom_kills
+from vllm_worker.inside.evidence import ERRORS_FILE_VARIABLE, HOLD_FILE
 from vllm_worker.logs import log
+from vllm_worker.plan.probe import oom_kills
 
 _TICK_S = 0.25
 _QUIET_BEFORE_LOOKING_S = 5  # reading every process's usage would slow a healthy start
@@ -183,30 +183,30 @@ class EngineProcess:
         await self.client.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _handle(self, message: messages.Message) -> None:
+    def _handle(self, message: protocol.Message) -> None:
         match message:
-            case messages.Pulse():
+            case protocol.Pulse():
                 self._silent_s = 0
-            case messages.Ending(numbers):
+            case protocol.Ending(numbers):
                 self.client.announce_ends(numbers)
-            case messages.Imported(can_fork):
+            case protocol.Imported(can_fork):
                 self.output.enter("setup")
                 if not can_fork:
                     log.warning("An import initialised CUDA, so the engine is spawned rather than forked.")
-            case messages.Forked(pid):
+            case protocol.Forked(pid):
                 self._pid = pid
             case Facts():
                 self.facts = message
                 self.output.enter("server")
                 self._listening.set()
-            case messages.CoreDied(codes):
+            case protocol.CoreDied(codes):
                 self._exit_codes += codes
                 self.down.set()
-            case messages.Exited(code):
+            case protocol.Exited(code):
                 self._exit_codes.append(code)
                 self.down.set()
                 self._exited.set()
-            case messages.Gone():
+            case protocol.Gone():
                 self._gone.set()
 
     def _errors(self) -> list[causes.Raised]:

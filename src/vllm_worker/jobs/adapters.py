@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 import aiohttp
 import orjson
 
-from vllm_worker.diagnosis.quote import one_line
+from vllm_worker.diagnosis.wording import one_line
 from vllm_worker.failures import Failure
 from vllm_worker.jobs import replies
 from vllm_worker.logs import log
-from vllm_worker.model import adapter_store
-from vllm_worker.model.adapter_store import AdapterStore
+from vllm_worker.model import adapters
+from vllm_worker.model.adapters import AdapterStore
 from vllm_worker.startup.launcher import Engine
 from vllm_worker.units import GIB
 
@@ -96,13 +96,13 @@ class Adapters:
         path, refusal = None, None
         try:
             if source := await self._in_thread(store.find, adapter.name):
-                await self._make_room(await self._in_thread(adapter_store.size_bytes, source))
+                await self._make_room(await self._in_thread(adapters.size_bytes, source))
                 path = await self._in_thread(store.fetch, source, adapter.folder)
                 log.info("Fetched the adapter %r.", adapter.name)
             return path
         except (Failure, OSError) as error:
             failure = error if isinstance(error, Failure) else _cannot_copy(error)
-            raise (refusal := adapter_store.as_the_requests(adapter.name, failure)) from None
+            raise (refusal := adapters.as_the_requests(adapter.name, failure)) from None
         finally:
             if path is None:
                 self._forget(adapter)
@@ -142,7 +142,7 @@ async def _load(adapter: Adapter, engine: Engine) -> None:
         raise replies.no_answer("died while it loaded an adapter")
     if not response.ok:
         reason = orjson.loads(content).get("error", {}).get("message", "vLLM refused it")
-        raise adapter_store.unusable(adapter.name, one_line(reason.replace(str(body["lora_path"]), "it")))
+        raise adapters.unusable(adapter.name, one_line(reason.replace(str(body["lora_path"]), "it")))
     adapter.engine = engine
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_worker.engine import xargs
+from vllm_worker.engine import protocol
 from vllm_worker.jobs import routes
 from vllm_worker.jobs.calls import Body
 from vllm_worker.jobs.sse import Event
@@ -59,19 +59,23 @@ class Continuation:
     def envelope(self) -> Body | None:
         if not self._can_resume:
             return None
-        return {xargs.TAPE: self._tape, xargs.PACE_S: PACE_S if self._paced else 0, xargs.MAY_JOIN: self._may_join}
+        return {
+            protocol.TAPE: self._tape,
+            protocol.PACE_S: PACE_S if self._paced else 0,
+            protocol.MAY_JOIN: self._may_join,
+        }
 
     def takes(self, event: Event) -> bool:
         """Whether the event is the tape's, and not for the caller. Raises DivergedError."""
-        if event.name != xargs.TAPE or event.data is None:
+        if event.name != protocol.TAPE or event.data is None:
             return False
-        if event.data.get(xargs.DIVERGED):
+        if event.data.get(protocol.DIVERGED):
             raise DivergedError
-        if event.data.get(xargs.CANNOT_RESUME):
+        if event.data.get(protocol.CANNOT_RESUME):
             self._can_resume = False
-        self._tape += event.data[xargs.TAPE]
-        self.token_count += sum(len(token_ids) for _, _, token_ids, *_ in event.data[xargs.TAPE])
-        self.prompt_tokens = event.data[xargs.PROMPT_TOKENS]
+        self._tape += event.data[protocol.TAPE]
+        self.token_count += sum(len(token_ids) for _, _, token_ids, *_ in event.data[protocol.TAPE])
+        self.prompt_tokens = event.data[protocol.PROMPT_TOKENS]
         return True
 
     def only_new(self, events: list[Event]) -> list[Event]:

@@ -1,20 +1,71 @@
-"""Brings the parts of a deployment onto disk."""
+"""Brings the parts of a deployment onto disk, and hashes them as they arrive."""
 
+import contextlib
+import hashlib
+import os
 import shutil
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from vllm_worker.failures import Failure, quoted
 from vllm_worker.logs import log, progress
-from vllm_worker.model import cache, integrity, partials
+from vllm_worker.model import cache
 from vllm_worker.model.locate import Located
-from vllm_worker.model.running_hash import RunningHashes
 from vllm_worker.model.source import Folder, ObjectStore
 from vllm_worker.units import GIB, MIB, gib
+
+_MOST_AT_A_TIME = 256 * MIB  # of each file, so that the caller gets back to watching
+
+
+class RunningHashes:
+    """A file stays open from its first sight, which follows it through the rename that completes it."""
+
+    def __init__(self) -> None:
+        self._by_inode: dict[int, tuple[BinaryIO, hashlib._Hash]] = {}
+        self._lock = threading.Lock()
+
+    def catch_up(self, repo: Path) -> None:
+        with self._lock:
+            for path in cache.under_way(repo):
+                with contextlib.suppress(OSError):  # renamed meanwhile
+                    if (inode := path.stat().st_ino) not in self._by_inode:
+                        self._by_inode[inode] = path.open("rb", buffering=0), hashlib.sha256()
+                    _read_on(*self._by_inode[inode], _MOST_AT_A_TIME)
+            self._forget_deleted()
+
+    def finish(self, path: Path) -> str | None:
+        """The SHA-256 of a complete file, if it was seen on its way."""
+        with self._lock:
+            begun = self._by_inode.pop(path.stat().st_ino, None)
+        if begun is None:
+            return None
+        with begun[0]:
+            _read_on(*begun, path.stat().st_size)
+        return begun[1].hexdigest()
+
+    def close(self) -> None:
+        with self._lock:
+            while self._by_inode:
+                self._by_inode.popitem()[1][0].close()
+
+    def _forget_deleted(self) -> None:
+        """An open file would keep its room on the disk."""
+        for inode, (file, _) in list(self._by_inode.items()):
+            with contextlib.suppress(OSError):
+                if os.fstat(file.fileno()).st_nlink == 0:
+                    self._by_inode.pop(inode)[0].close()
+
+
+def _read_on(file: BinaryIO, digest: "hashlib._Hash", most_bytes: int) -> None:
+    end = file.tell() + most_bytes
+    while file.tell() < end and (piece := file.read(MIB)):
+        digest.update(piece)
+
 
 if TYPE_CHECKING:
     from vllm_worker.model.hub import Repo
@@ -34,7 +85,7 @@ class Downloader:
     def check_space(self, parts: list[Located]) -> None:
         remote = [part for part in parts if not isinstance(part.source, Folder | ObjectStore)]
         for root in {self._root(part) for part in remote}:
-            partials.remove_abandoned(root)
+            cache.remove_abandoned(root)
             needed = sum(_Copy.of(part, root).missing_bytes() for part in remote if self._root(part) == root)
             free = shutil.disk_usage(root).free
             if needed > free:
@@ -76,7 +127,7 @@ class Downloader:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             copy.running_hashes.close()
-        integrity.record(copy.snapshot, copy.repo.files, checked=part.files)
+        cache.record(copy.snapshot, copy.repo.files, checked=part.files)
         cache.write_ref(copy.folder, copy.repo.reference.revision, copy.repo.commit)
         return copy.snapshot
 
@@ -134,20 +185,20 @@ class _Copy:
         return self.folder / "snapshots" / self.repo.commit
 
     def bytes_on_disk(self) -> int:
-        return sum(map(partials.size_bytes, self.folder.glob("blobs/*")))
+        return sum(map(cache.size_bytes, self.folder.glob("blobs/*")))
 
     def missing_bytes(self) -> int:
         """What another worker has under way is on the disk already. A mirror is asked for the weights' sizes only."""
         missing = (name for name in self.part.files if not (self.snapshot / name).exists())
         sizes = (self.repo.size_bytes(n) if n in self.part.weight_files else self.repo.sizes[n] or 0 for n in missing)
-        return max(0, sum(sizes) - partials.bytes_under_way(self.folder))
+        return max(0, sum(sizes) - cache.bytes_under_way(self.folder))
 
     def fetch(self, name: str, with_xet: bool) -> None:
         file = self.snapshot / name
         was_there = file.exists()
         for _ in range(_FETCHES_OF_A_BAD_FILE + was_there):
             self.repo.fetch(name, self.folder.parent)
-            is_vouched_for = with_xet and not was_there and file.stat().st_size > integrity.SMALL_FILE_BYTES
+            is_vouched_for = with_xet and not was_there and file.stat().st_size > cache.SMALL_FILE_BYTES
             if is_vouched_for or self._is_right(name):
                 return
             log.warning("%s of %s does not match the Hub's hash, and is fetched again.", quoted(name), self.repo.label)
@@ -163,8 +214,8 @@ class _Copy:
             file = self.snapshot / name
             listed_hash = self.repo.hashes.get(name)
             size_bytes = self.repo.sizes[name] if listed_hash or not file.is_symlink() else None
-            if not integrity.is_there(file, size_bytes):
+            if not cache.is_there(file, size_bytes):
                 return False
-            return integrity.has_right_bytes(file, listed_hash, self.running_hashes.finish(file))
+            return cache.has_right_bytes(file, listed_hash, self.running_hashes.finish(file))
         finally:
             self.hashing.discard(name)

@@ -8,7 +8,7 @@ from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.references import Reference
 from vllm_worker.failures import Failure, quoted
 from vllm_worker.logs import log
-from vllm_worker.model import cache, integrity
+from vllm_worker.model import cache
 from vllm_worker.model.files import wanted_files
 from vllm_worker.model.source import Folder, ObjectStore, Source
 
@@ -43,7 +43,7 @@ def locate(
             copy = _check(Folder.scan(snapshot, reference.name), needs, reference)
         except (Failure, OSError):
             continue  # a partial copy, which the download will complete
-        condition = integrity.condition(snapshot, copy.files, copy.weight_files, by_hash=distrust)
+        condition = cache.condition(snapshot, copy.files, copy.weight_files, by_hash=distrust)
         if condition == "whole" or is_offline:
             return copy
         if condition == "unknown":
@@ -69,8 +69,8 @@ def _completed(copy: Located, snapshot: Path, needs: Needs, reference: Reference
     if repo is None:
         return copy
     wanted = wanted_files(repo.files, copy.weight_files)
-    if not (lacking := [name for name in wanted if not integrity.is_there(snapshot / name, repo.sizes[name])]):
-        integrity.record(snapshot, repo.files, checked=wanted)
+    if not (lacking := [name for name in wanted if not cache.is_there(snapshot / name, repo.sizes[name])]):
+        cache.record(snapshot, repo.files, checked=wanted)
         return copy
     log.warning("The copy of %s lacks %d files, such as %s.", reference.name, len(lacking), quoted(lacking[0]))
     try:

@@ -8,12 +8,12 @@ from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import AUTO
 from vllm_worker.config.references import Reference, parse_reference
 from vllm_worker.failures import Failure
-from vllm_worker.model import adapter, cache, files, vocabulary
-from vllm_worker.model.chat_template import read_templates
+from vllm_worker.model import adapters, cache, files
 from vllm_worker.model.checkpoint import Checkpoint, read_checkpoint
 from vllm_worker.model.locate import Located, Needs, locate
 from vllm_worker.model.shape import Config
 from vllm_worker.model.source import DamagedFileError, Source, read_json
+from vllm_worker.model.tokenizer import missing_tokens, read_templates
 
 _FORMATS_WITH_KNOWN_FILES = ("auto", "hf", "safetensors", "pt", "mistral", "bitsandbytes")
 _MISTRAL_WITH_TOOLS = re.compile(r"tekken.*\.json|tokenizer\.model\.v([2-9]|\d\d).*")
@@ -90,7 +90,7 @@ def _find(
             (named.name, _rank(found.source)) for named, found in zip(deployment.adapters, adapters, strict=True)
         ),
         tokenizer_config=tokenizer_config,
-        missing_tokens=vocabulary.missing(tokenizer_source, _tokens_to_check(deployment, template)),
+        missing_tokens=missing_tokens(tokenizer_source, _tokens_to_check(deployment, template)),
         chat_template=template,
         has_mistral_tokenizer=has_mistral_tokenizer,
         has_chat_template="chat_template" in tokenizer_config
@@ -176,10 +176,10 @@ def _adapter_needs(source: Source) -> list[str]:
 
 def _rank(source: Source) -> int:
     config = read_json(source, "adapter_config.json")
-    if reason := adapter.unsupported_feature(config):
+    if reason := adapters.unsupported_feature(config):
         fix = "Take it out of LORA_MODULES, or merge it into its model and set MODEL_NAME to the result."
         raise Failure("invalid_config", f"vLLM cannot load the adapter {source.label}: {reason}.", fix)
-    return adapter.rank(config)
+    return adapters.lora_rank(config)
 
 
 def _lacks(source: Source, what: str, variable: str, remedy: str, code: str = "unsupported_model") -> Failure:

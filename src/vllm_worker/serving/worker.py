@@ -13,10 +13,10 @@ import uvloop
 from vllm_worker import logs
 from vllm_worker.config.deployment import worker_settings
 from vllm_worker.config.settings import Settings
+from vllm_worker.engine.parent import HeadStart
 from vllm_worker.engine.process import Facts
-from vllm_worker.jobs.runner import Runner
+from vllm_worker.jobs.running import Runner
 from vllm_worker.logs import log, log_bug
-from vllm_worker.startup.head_start import HeadStart
 from vllm_worker.startup.launcher import Launcher
 from vllm_worker.supervision.supervisor import State, Supervisor
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_worker.config.flags import Options
-from vllm_worker.fit.budget import DEFAULT_UTILIZATION, Batch
+from vllm_worker.plan.memory import DEFAULT_UTILIZATION, Batch
 
 LAST_RUNG = 3
 _SHARE_STEP = 0.04  # of the GPU

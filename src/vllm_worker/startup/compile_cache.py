@@ -18,14 +18,49 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_worker.config.flags import Options
-from vllm_worker.engine.installation import cache_home
-from vllm_worker.engine.registry_cache import copy_portable
+from vllm_worker.engine.installation import cache_home, copy_portable
 from vllm_worker.logs import log
-from vllm_worker.startup import known_size
 from vllm_worker.startup.preflight import Prepared
+from vllm_worker.units import MIB
+
+_KV_SIZES = "kv_sizes"  # in the compile cache, which is already one for each card, vLLM and plan
+_BEARS_ON_MEMORY = re.compile(r"(VLLM|PYTORCH|NCCL|TORCH|CUBLAS)_\w+")
+_FREE_STEP_BYTES = 128 * MIB
+
+
+def place_of(root: Path, prepared: Prepared) -> Path | None:
+    """None where the user sizes the cache, or where vLLM measures it at no cost."""
+    case, deployment, options = prepared.case, prepared.deployment, prepared.options
+    is_sized = "kv_cache_memory_bytes" in options or "num_gpu_blocks_override" in options
+    if case.hardware.device != "cuda" or case.schema.sizes_cache_after_warmup or is_sized:
+        return None
+    circumstances = [
+        case.hardware.total_bytes,
+        case.hardware.free_bytes // _FREE_STEP_BYTES,
+        options.get("gpu_memory_utilization"),
+        prepared.plan.budget.weight_bytes,
+        deployment.raw_arguments,
+        sorted(pair for pair in deployment.env.items() if _BEARS_ON_MEMORY.fullmatch(pair[0])),
+    ]
+    return root / _KV_SIZES / hashlib.sha256(json.dumps(circumstances).encode()).hexdigest()[:16]
+
+
+def recall(place: Path | None) -> Options:
+    try:
+        return {"kv_cache_memory_bytes": int(place.read_text())} if place else {}
+    except (OSError, ValueError):
+        return {}
+
+
+def remember(place: Path | None, size_bytes: int) -> None:
+    if place and size_bytes:
+        with contextlib.suppress(OSError):
+            place.parent.mkdir(parents=True, exist_ok=True)
+            place.write_text(str(size_bytes))
+
 
 # The rest of vLLM's cache is about one host, or is in the image already.
-_COMPILED = ("torch_compile_cache", "deep_gemm", "flashinfer_autotune_cache", "triton", "flashinfer", known_size.FOLDER)
+_COMPILED = ("torch_compile_cache", "deep_gemm", "flashinfer_autotune_cache", "triton", "flashinfer", _KV_SIZES)
 FOLDER = "vllm-cache"  # on the volume, and beside a baked model
 _FLASHINFER_CUBINS = Path.home() / ".cache/flashinfer/cubins"
 _ABANDONED_AFTER_S = 120  # a live writer adds to its draft far more often

@@ -13,28 +13,25 @@ from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import AUTO_CONTEXT, Options, as_variables, to_arguments
 from vllm_worker.config.schema import Schema
 from vllm_worker.diagnosis.remedies import FP8_CACHE, LARGER_GPU, Remedy, advice
-from vllm_worker.engine.client import Client
+from vllm_worker.engine.client import Client, trial_for
 from vllm_worker.engine.installation import Installation
 from vllm_worker.engine.kernel_plan import KERNELS_VARIABLE
+from vllm_worker.engine.parent import HeadStart
 from vllm_worker.engine.process import EngineProcess, Facts
-from vllm_worker.engine.trial import trial_for
-from vllm_worker.engine.xargs import MAX_PROMPTS_VARIABLE, MODEL_NAME_VARIABLE
+from vllm_worker.engine.protocol import MAX_PROMPTS_VARIABLE, MODEL_NAME_VARIABLE
 from vllm_worker.failures import Failure
-from vllm_worker.fit import report
-from vllm_worker.fit.advice import advise_after_start
-from vllm_worker.fit.budget import batch_limits
-from vllm_worker.fit.fallbacks import fallbacks
-from vllm_worker.fit.other_cards import considering_the_pool
-from vllm_worker.fit.parallel import Parallel
-from vllm_worker.fit.parsers import takes_tools
-from vllm_worker.fit.plan import context_floor
-from vllm_worker.fit.probe import probe
 from vllm_worker.logs import log
-from vllm_worker.model.adapter_store import AdapterStore
-from vllm_worker.startup import known_size
+from vllm_worker.model.adapters import AdapterStore
+from vllm_worker.plan import report
+from vllm_worker.plan.advice import advise_after_start, considering_the_pool
+from vllm_worker.plan.memory import batch_limits
+from vllm_worker.plan.parsers import takes_tools
+from vllm_worker.plan.probe import probe
+from vllm_worker.plan.setup import Parallel
+from vllm_worker.plan.verdict import context_floor, fallbacks
+from vllm_worker.startup import compile_cache
 from vllm_worker.startup.caution import Caution, MeasuredCache, safer_options
 from vllm_worker.startup.compile_cache import CompileCache, cache_for
-from vllm_worker.startup.head_start import HeadStart
 from vllm_worker.startup.preflight import Prepared, prepare
 from vllm_worker.units import GIB
 
@@ -170,7 +167,7 @@ class Launcher:
             raise await process.autopsy()
         await self._check_context(process)
         self._log_start(process, began)
-        known_size.remember(self._size_file(caution), process.facts.kv_bytes)
+        compile_cache.remember(self._size_file(caution), process.facts.kv_bytes)
         self._first, process.has_served = self._first or process.facts, True
         asyncio.get_running_loop().run_in_executor(None, self._cache.publish)
         return self._engine(process, options, passed_trial)
@@ -185,7 +182,7 @@ class Launcher:
         return EngineProcess(self._head_start.fork_server(), options | self._circumstances())
 
     def _arguments(self, options: Options, caution: Caution) -> list[str]:
-        sized = options | known_size.recall(self._size_file(caution))
+        sized = options | compile_cache.recall(self._size_file(caution))
         return [*to_arguments(sized, self._schema), *self._prepared.deployment.raw_arguments]
 
     def _spawns(self, caution: Caution) -> bool:
@@ -194,7 +191,7 @@ class Launcher:
     def _size_file(self, caution: Caution) -> Path | None:
         """Only for a first attempt, so that a size that does not work here costs no more than that."""
         is_first_attempt = caution == Caution() and not self._first and self._cache.is_shared
-        return known_size.place_of(self._cache.root, self._prepared) if is_first_attempt else None
+        return compile_cache.place_of(self._cache.root, self._prepared) if is_first_attempt else None
 
     def _engine(self, process: EngineProcess, options: Options, passed_trial: bool) -> Engine:
         deployment, case = self._prepared.deployment, self._prepared.case

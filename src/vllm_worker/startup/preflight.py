@@ -15,12 +15,6 @@ from vllm_worker.config.deployment import Deployment, read_deployment
 from vllm_worker.config.flags import Options
 from vllm_worker.config.schema import Schema
 from vllm_worker.engine.installation import cache_home
-from vllm_worker.fit import report
-from vllm_worker.fit.advice import advised_plan
-from vllm_worker.fit.case import Case
-from vllm_worker.fit.other_cards import considering_the_pool
-from vllm_worker.fit.plan import Plan
-from vllm_worker.fit.probe import probe
 from vllm_worker.logs import keep_secret, log
 from vllm_worker.model import cache, prefetch
 from vllm_worker.model.download import Downloader
@@ -28,6 +22,11 @@ from vllm_worker.model.locate import Located
 from vllm_worker.model.parts import Parts, find_parts
 from vllm_worker.model.source import Folder, ObjectStore
 from vllm_worker.model.weights import joined_headers
+from vllm_worker.plan import report
+from vllm_worker.plan.advice import advised_plan, considering_the_pool
+from vllm_worker.plan.probe import probe
+from vllm_worker.plan.setup import Case
+from vllm_worker.plan.verdict import Plan
 from vllm_worker.units import MIB
 
 # The worker fetches media itself (jobs/media.py). A domain that cannot exist keeps vLLM from fetching any.

@@ -14,8 +14,7 @@ from vllm_worker.logs import log, log_bug
 from vllm_worker.startup.caution import Caution
 from vllm_worker.startup.launcher import Engine, Launcher
 from vllm_worker.supervision import blame, safer_plan
-from vllm_worker.supervision.blame import Whose
-from vllm_worker.supervision.budget import RestartBudget, deaths_on_account
+from vllm_worker.supervision.blame import RestartBudget, Whose, deaths_on_account
 from vllm_worker.supervision.gate import Gate, Ticket
 
 LOOK_AGAIN_S = 60

@@ -1,0 +1,24 @@
+"""The script that the engine's interpreter runs: `launch.py COMMAND ARGUMENT...`."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+
+
+def _load_package() -> None:
+    """By its location. Adding its parent to sys.path would expose the worker's libraries, which clash with vLLM's."""
+    spec = importlib.util.spec_from_file_location("vllm_worker", Path(__file__).parents[1] / "__init__.py")
+    assert spec and spec.loader
+    sys.modules["vllm_worker"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["vllm_worker"])
+
+
+if __name__ == "__main__":
+    _load_package()
+    importlib.import_module(f"vllm_worker.inside.{sys.argv[1]}").main(*sys.argv[2:])
+elif __name__ == "__mp_main__":  # a process that vLLM spawned, where a forked one would have inherited these
+    _load_package()
+    importlib.import_module("vllm_worker.lifetime").die_with_parent()
+    importlib.import_module("vllm_worker.inside.evidence").record_errors()
+    importlib.import_module("vllm_worker.inside.core").install()

@@ -1,0 +1,177 @@
+"""LoRA adapters: whether vLLM can serve one, and finding it in LORA_SOURCES.
+
+vLLM reads an adapter again whenever its slots have dropped it, and dies if the files have changed or gone. So it only
+ever gets a private copy, of nothing but the config and the safetensors.
+"""
+
+import contextlib
+import re
+import shutil
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
+
+from vllm_worker.config.deployment import Deployment
+from vllm_worker.config.references import Reference
+from vllm_worker.config.values import parse_list
+from vllm_worker.failures import Failure, Fault, quoted
+from vllm_worker.model.checkpoint import Checkpoint
+from vllm_worker.model.download import Downloader
+from vllm_worker.model.locate import Located
+from vllm_worker.model.shape import Config, Shape, number
+from vllm_worker.model.source import Folder, Source, read_json
+from vllm_worker.model.weights import read_tensors
+
+_FEATURES = {
+    "use_dora": "DoRA",
+    "lora_bias": "a bias",
+    "alora_invocation_tokens": "activated LoRA",
+    "layer_replication": "replicated layers",
+    "use_bdlora": "block-diagonal LoRA",
+    "use_qalora": "QALoRA",
+}
+_SAVED_HEADS = ("classifier", "score")
+_OF_A_COPY = re.compile(
+    r"^meta-|[-_.](unsloth|bnb|[48]bit|awq|gptq|int[48]|fp8|nvfp4|bf16|hf|dynamic|quantized|w\d+a\d+)\b"
+)
+_PROJECTION = re.compile(r"(?!.*(?:vis|audio|experts)).*\.layers\.(\d+)\..*\b(\w+)_proj\.lora_([AB])\.weight")
+_READS_HIDDEN, _WRITES_HIDDEN = ("q", "k", "v", "gate", "up"), ("o", "down")
+
+
+def lora_rank(config: Config) -> int:
+    pattern = config["rank_pattern"] if isinstance(config.get("rank_pattern"), dict) else {}
+    return max([number(config, "r"), *(number(pattern, module) for module in pattern)])
+
+
+def unsupported_feature(config: Config) -> str | None:
+    saved = config["modules_to_save"] if isinstance(config.get("modules_to_save"), list) else []
+    if any(module not in _SAVED_HEADS for module in saved):
+        return "it replaces whole modules (modules_to_save)"
+    if config.get("bias", "none") != "none":
+        return "it has a bias"
+    return next((f"it uses {name}" for key, name in _FEATURES.items() if config.get(key)), None)
+
+
+def other_base(config: Config, model_names: Collection[str]) -> str | None:
+    """Another owner's copy, or a quantized one, counts as the same model. A path on somebody's disk says nothing."""
+    base = config.get("base_model_name_or_path")
+    if not (model_names and isinstance(base, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", base)):
+        return None
+    return None if _bare(base) in map(_bare, model_names) else f"it was trained on {quoted(base)}"
+
+
+def _bare(name: str) -> str:
+    return _OF_A_COPY.sub("", name.lower().rpartition("/")[2])
+
+
+def misfit(tensors: Mapping[str, Sequence[int]], shape: Shape | None, most_rank: int) -> str | None:
+    """vLLM would notice these only as it copies them into its slots."""
+    if not any("lora_" in name for name in tensors):
+        return "it has no LoRA weights"
+    for name, sizes in tensors.items():
+        if not (shape and (found := _PROJECTION.fullmatch(name)) and len(sizes) == 2):
+            continue
+        layer, kind, half = found.groups()
+        own_rank, width = sizes if half == "A" else reversed(sizes)
+        if own_rank > most_rank:
+            return f"its rank is {own_rank}, and MAX_LORA_RANK is {most_rank}"
+        faces_hidden = kind in (_READS_HIDDEN if half == "A" else _WRITES_HIDDEN)
+        if int(layer) >= shape.layers or (faces_hidden and width != shape.hidden):
+            return f"its {kind}_proj of layer {layer} is of a model of another size"
+    return None
+
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_NAME = re.compile(r"(?P<path>\w[\w.-]*(/\w[\w.-]*){0,4})([:@](?P<revision>\w[\w.-]*))?", re.ASCII)
+_LONGEST_NAME = 300
+
+
+@dataclass(frozen=True)
+class AdapterStore:
+    deployment: Deployment
+    checkpoint: Checkpoint
+    most_rank: int
+
+    def find(self, name: str) -> Source | None:
+        """None if no source has it. Blocks, and raises Failure."""
+        parts = _NAME.fullmatch(name) if len(name) <= _LONGEST_NAME and ".." not in name else None
+        for source in parse_list(self.deployment.settings.lora_sources or "") if parts else ():
+            assert parts
+            is_folder = source.startswith(("/", "./", "~"))
+            if found := _in_folder(Path(source).expanduser(), name) if is_folder else self._on_hub(source, parts):
+                self._check(name, found)
+                return found
+        return None
+
+    def fetch(self, source: Source, folder: Path) -> Path:
+        if isinstance(source, Folder):
+            folder.mkdir(parents=True)
+            for name in (_CONFIG, _WEIGHTS):
+                shutil.copyfile(source.path / name, folder / name)
+            return folder
+        return Downloader([folder], self.deployment.settings.vllm_startup_timeout).folder_of(
+            Located(source, [_WEIGHTS])
+        )
+
+    def _on_hub(self, typed_owner: str, parts: re.Match[str]) -> Source | None:
+        from vllm_worker.model.hub import Repo  # slow to import
+
+        owner = typed_owner.rstrip("/*").rpartition("/")[2] if "://" in typed_owner else typed_owner.rstrip("/*")
+        path = parts["path"].lower()
+        if path.count("/") != 1 or owner.lower() not in (path, path.partition("/")[0]):
+            return None
+        token = self.deployment.settings.hf_token
+        reference = Reference(parts["path"], "LORA_SOURCES", revision=parts["revision"])
+        try:
+            repo = Repo.open(reference, token.get_secret_value() if token else None)
+        except Failure as failure:
+            if failure.code == "model_not_found":
+                return None
+            raise
+        if repo.repo_id.lower().partition("/")[0] != path.partition("/")[0]:  # it has moved to another owner
+            return None
+        return cast(
+            Source,
+            replace(repo, sizes={name: size for name, size in repo.sizes.items() if name in (_CONFIG, _WEIGHTS)}),
+        )
+
+    def _check(self, name: str, source: Source) -> None:
+        if not source.files >= {_CONFIG, _WEIGHTS}:
+            raise unusable(name, f"it needs {_CONFIG} and {_WEIGHTS}, as only safetensors are loaded")
+        config, model = read_json(source, _CONFIG), self.deployment.model
+        # The name of a folder says nothing about the model in it.
+        names = [] if model.is_path else [model.name, *self.deployment.served_names]
+        reason = unsupported_feature(config) or other_base(config, names)
+        if lora_rank(config) > self.most_rank:
+            reason = reason or f"its rank is {lora_rank(config)}, and MAX_LORA_RANK is {self.most_rank}"
+        tensors = {} if reason else {tensor.name: tensor.shape for tensor in read_tensors(source, [_WEIGHTS])}
+        if reason := reason or misfit(tensors, self.checkpoint.shape, self.most_rank):
+            raise unusable(name, reason)
+
+
+def size_bytes(source: Source) -> int:
+    return source.size_bytes(_WEIGHTS)
+
+
+def _in_folder(root: Path, name: str) -> Folder | None:
+    """A link that leads out of the source is not followed."""
+    with contextlib.suppress(OSError, RuntimeError):
+        present = {file for file in (_CONFIG, _WEIGHTS) if (root / name / file).is_file()}
+        if _CONFIG in present and all(
+            (root / name / file).resolve().is_relative_to(root.resolve()) for file in present
+        ):
+            return Folder(root / name, name, frozenset(present))
+    return None
+
+
+def unusable(name: str, reason: str) -> Failure:
+    fix = "Name a LoRA adapter of this endpoint's model, or merge this one into its model."
+    return Failure("invalid_request", f"The adapter {quoted(name)} cannot be served: {reason}.", fix, param="model")
+
+
+def as_the_requests(name: str, failure: Failure) -> Failure:
+    """What would be the deployment's fault for a model is one request's for an adapter."""
+    if failure.code == "disk_full":
+        return replace(failure, may_pass_elsewhere=True)
+    return unusable(name, failure.message.rstrip(".")) if failure.fault is Fault.DEPLOYMENT else failure

@@ -1,0 +1,149 @@
+"""Which tool and reasoning parsers a model needs, from its own files. None where unsure, as a wrong one does harm."""
+
+from dataclasses import dataclass
+
+from vllm_worker.failures import Problem
+from vllm_worker.model.parts import Metadata
+from vllm_worker.model.tokenizer import Behaviour, behaviour_of
+
+# A request without tools gets the same reply with these as without. The others look for their tags in every reply.
+HARMLESS_TOOL_PARSERS = (
+    "hermes",
+    "llama3_json",
+    "llama4_json",
+    "openai",
+    "deepseek_v3",
+    "deepseek_v31",
+    "granite4",
+    "olmo3",
+    "longcat",
+)
+
+
+@dataclass(frozen=True)
+class Parsers:
+    tool: str | None = None
+    reasoning: str | None = None
+
+
+# vLLM formats these models' prompts in code, whatever their template says.
+_BY_MODEL_TYPE = {
+    "gpt_oss": Parsers("openai", "openai_gptoss"),
+    "deepseek_v32": Parsers("deepseek_v32", "deepseek_v3"),
+    "deepseek_v4": Parsers("deepseek_v4", "deepseek_v4"),
+    "deepseek_v41": Parsers("deepseek_v41", "deepseek_v41"),
+    "kimi_k3": Parsers("kimi_k3", "kimi_k3"),
+}
+# These write calls with tags that others use too, but have a parser of their own.
+_OWN_PARSERS = {
+    "step3p5": Parsers("step3p5", "step3p5"),
+    "ernie4_5_moe": Parsers("ernie45", "ernie45"),
+    "hunyuan_v1_moe": Parsers("hunyuan_a13b", "hunyuan_a13b"),
+    "jamba": Parsers("jamba"),
+    "laguna": Parsers("poolside_v1", "poolside_v1"),
+}
+_BAR = "\uff5c"  # DeepSeek's
+# The first row whose marks are all in the template wins.
+_TOOL_MARKS = (
+    (("<|tool_calls_section_begin|>",), "kimi_k2"),
+    (("<minimax:tool_call>",), "minimax_m2"),
+    (("<seed:tool_call>",), "seed_oss"),
+    (("<longcat_tool_call>",), "longcat"),
+    (("<|tool_call>", "<tool_call|>"), "gemma4"),
+    (("<start_function_call>",), "functiongemma"),
+    (("<|tools_prefix|>",), "apertus"),
+    (("<|tool_list_start|>",), "lfm2"),
+    (("<|tool_call_start|>",), "lfm2"),
+    (("[TOOL_CALLS]",), "mistral"),
+    ((f"<{_BAR}tool\u2581sep{_BAR}>", "```json"), "deepseek_v3"),
+    ((f"<{_BAR}tool\u2581sep{_BAR}>",), "deepseek_v31"),
+    (("<tool_call>", "<arg_key>", "[gMASK]"), "glm47"),
+    (("<arg_key>",), None),
+    (("<tool_call>", "<function=", "<parameter="), "qwen3_coder"),
+    (("<tool_call>", "<|start_of_role|>"), "granite4"),
+    (("<|tool_call|>", "<|start_of_role|>"), "granite"),
+    (("<tool_call>", "arguments", "<|im_start|>"), "hermes"),
+    (("<function_calls>", "<functions>", "<|im_start|>"), "olmo3"),
+    (('"parameters"', "<|header_start|>", "ipython"), "llama4_json"),
+    (('"parameters"', "<|start_header_id|>", "ipython"), "llama3_json"),
+)
+_REASONING_MARKS = (
+    (("<|channel>", "<|think|>"), "gemma4"),
+    (("<seed:think>",), "seed_oss"),
+    (("[THINK]", "[INST]"), "mistral"),
+    (("<think>", "<minimax:tool_call>"), "minimax_m2"),
+    (("<think>", "[gMASK]", "enable_thinking"), "glm47"),
+    (("<think>", "<|im_middle|>"), "kimi_k2"),
+    (("<think>", f"<{_BAR}Assistant{_BAR}>", "thinking"), "deepseek_v3"),
+    (("</think>", f"<{_BAR}Assistant{_BAR}>"), "deepseek_r1"),
+)
+
+
+def parsers_for(metadata: Metadata, template: str | None) -> Parsers:
+    model_type = metadata.checkpoint.model_type
+    if model_type in _BY_MODEL_TYPE:
+        return _BY_MODEL_TYPE[model_type]
+    if template is None:
+        return Parsers("mistral" if metadata.has_mistral_tokenizer else None)
+    behaviour = behaviour_of(template)
+    if own := _OWN_PARSERS.get(model_type):
+        return Parsers(own.tool if behaviour.takes_tools else None, own.reasoning if "<think>" in template else None)
+    tool = _by_marks(_TOOL_MARKS, template) if behaviour.takes_tools else None
+    reasoning = _by_marks(_REASONING_MARKS, template) or _by_opening(behaviour, template, model_type)
+    return Parsers(tool or ("mistral" if metadata.has_mistral_tokenizer else None), reasoning)
+
+
+def takes_tools(metadata: Metadata) -> bool:
+    """False only where a template is in charge, and never looks at them."""
+    if metadata.checkpoint.model_type in _BY_MODEL_TYPE or metadata.has_mistral_tokenizer or not metadata.chat_template:
+        return True
+    return behaviour_of(metadata.chat_template).takes_tools
+
+
+def _by_marks(rows: tuple[tuple[tuple[str, ...], str | None], ...], template: str) -> str | None:
+    return next((parser for marks, parser in rows if all(mark in template for mark in marks)), None)
+
+
+def _by_opening(behaviour: Behaviour, template: str, model_type: str) -> str | None:
+    """For Qwen's format. Only a model that thinks unasked gets one: otherwise its answer would be taken for thought."""
+    if "<|im_start|>" not in template or behaviour.opening.endswith("</think>"):
+        return None
+    if behaviour.opening_without_thinking.endswith("</think>"):
+        return "nemotron_v3" if model_type == "nemotron_h" else "qwen3"
+    if behaviour.opening.endswith("<think>"):
+        return "olmo3" if model_type == "olmo3" else "deepseek_r1"
+    return None
+
+
+# The first match wins.
+_TOOL_PARSERS = (
+    ("qwen3-coder", "qwen3_coder"),
+    ("qwen3.", "qwen3_coder"),
+    ("qwen", "hermes"),
+    ("qwq", "hermes"),
+    ("hermes", "hermes"),
+    ("smollm", "hermes"),
+    ("llama-4", "llama4_pythonic"),
+    ("llama", "llama3_json"),
+    ("stral", "mistral"),
+    ("mixtral", "mistral"),
+    ("gpt-oss", "openai"),
+    ("deepseek-v3.1", "deepseek_v31"),
+    ("deepseek-v3.2", "deepseek_v32"),
+    ("deepseek-v4", "deepseek_v4"),
+    ("deepseek", "deepseek_v3"),
+    ("glm-4.7", "glm47"),
+    ("glm", "glm45"),
+    ("granite-4", "granite4"),
+    ("granite", "granite"),
+    ("gemma-4", "gemma4"),
+    ("kimi-k2", "kimi_k2"),
+    ("phi-4-mini", "phi4_mini_json"),
+)
+
+
+def needs_tool_parser(model_name: str) -> Problem:
+    parser = next((parser for family, parser in _TOOL_PARSERS if family in model_name.lower()), None)
+    advice = f"={parser}, the usual one for this family" if parser else " to the parser that the model's card names"
+    message = "ENABLE_AUTO_TOOL_CHOICE needs TOOL_CALL_PARSER."
+    return Problem("TOOL_CALL_PARSER", message, f"Set TOOL_CALL_PARSER{advice}.")

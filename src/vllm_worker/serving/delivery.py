@@ -1,0 +1,144 @@
+"""One job from RunPod's queue, from its input to the upload of its end."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import orjson
+
+from vllm_worker.failures import Failure, invalid_request, unexpected
+from vllm_worker.jobs import routes
+from vllm_worker.jobs.calls import Call, read_job
+from vllm_worker.jobs.job import UNWATCHED, Slot, Timing, worker_report
+from vllm_worker.jobs.output import MAX_CHUNK_BYTES, JobOutput, result_too_large
+from vllm_worker.jobs.sse import Event
+from vllm_worker.logs import log, log_bug
+from vllm_worker.serving.metrics import Metrics
+from vllm_worker.serving.worker import Worker
+
+CHUNK_PAUSES_S = (0.1, 0.25, 0.5, 1, 2, 4, 5, 5, 5)
+RESULT_PAUSES_S = (*CHUNK_PAUSES_S, 10, 10, 20, 30)
+_NOT_STORED = (408, 429, 500, 503)  # the API's own refusals. A 502 or a 504 is a proxy's, which may have passed it on
+
+
+@dataclass(eq=False)
+class UploadError(Exception):
+    reason: str
+    status: int | None = None
+
+
+async def upload(post: Callable[[], Awaitable[None]], pauses_s: Sequence[float], *, may_repeat: bool) -> None:
+    """A dropped connection or a proxy's error leaves it open whether the body arrived. Then `may_repeat` decides."""
+    for pause_s in (*pauses_s, None):
+        try:
+            return await post()
+        except aiohttp.ClientResponseError as refusal:
+            error = UploadError(f"HTTP {refusal.status}", refusal.status)
+            try_again = refusal.status in _NOT_STORED or (refusal.status >= 500 and may_repeat)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            error, try_again = UploadError("no connection"), True
+        except (aiohttp.ClientError, TimeoutError):
+            error, try_again = UploadError("a dropped connection"), may_repeat
+        if not try_again or pause_s is None:
+            raise error
+        await asyncio.sleep(pause_s)
+
+
+Post = Callable[[str, bytes], Awaitable[None]]
+
+_BRIEF_PAUSES_S = CHUNK_PAUSES_S[:4]
+
+
+async def work_on(job_id: str, job_input: Any, worker: Worker, post_chunk: Post, slot: Slot = UNWATCHED) -> bytes:
+    """Streams the job's chunks, and gives the body that ends it."""
+    try:
+        call = read_job(job_input)
+    except Failure as malformed:
+        failure = worker.supervisor.failure or malformed  # a broken deployment is the more useful news
+        worker.runner.record(job_id, failure.code, failure.loggable_reason)
+        return _failed(failure)
+    output = JobOutput(call, worker.settings)
+    try:
+        return await _run(job_id, call, output, worker, post_chunk, slot)
+    except Failure as known:
+        failure = known
+    except Exception as error:
+        log_bug(error)
+        failure = unexpected(error)
+    if call.stream:  # the job's own error never reaches the readers of a stream
+        await _try_chunk(job_id, output.error_chunk(failure), post_chunk)
+    return _failed(failure)
+
+
+async def _run(job_id: str, call: Call, output: JobOutput, worker: Worker, post_chunk: Post, slot: Slot) -> bytes:
+    async def send(events: list[Event]) -> None:
+        for body in output.chunks(events):
+            try:
+                await upload(lambda: post_chunk(job_id, body), CHUNK_PAUSES_S, may_repeat=False)  # noqa: B023
+            except UploadError as error:
+                message = f"A part of the stream could not be uploaded to RunPod ({error.reason}), so it ends here."
+                raise Failure("internal_error", message, "Retry.") from None
+
+    if call.route == routes.METRICS:
+        return output.result(await Metrics(worker, lambda: worker.runner.in_flight).with_vllms())
+    timing = Timing(time.monotonic())
+    reply = await worker.runner.run(job_id, call, send, paced=True, timing=timing, slot=slot)
+    result = output.result(
+        reply, worker_report(timing, worker.supervisor.engine.gpu if worker.supervisor.engine else "")
+    )
+    if not call.stream and (chunk := output.reply_chunk(reply)):
+        await _try_chunk(job_id, chunk, post_chunk)
+    return result
+
+
+async def _try_chunk(job_id: str, body: bytes, post_chunk: Post) -> None:
+    """For a chunk whose content the job's end carries too."""
+    with contextlib.suppress(UploadError):
+        await upload(lambda: post_chunk(job_id, body), _BRIEF_PAUSES_S, may_repeat=False)
+
+
+async def finish(job_id: str, body: bytes, post_result: Post) -> None:
+    try:
+        await upload(lambda: post_result(job_id, body), RESULT_PAUSES_S, may_repeat=True)
+    except UploadError as error:
+        log.error("job %r: its end could not be uploaded (%s).", job_id[:64], error.reason)
+        if error.status in (400, 413) and body.startswith(b'{"output"'):
+            message = f"RunPod refused the result of {len(body):,} bytes ({error.reason})."
+            is_large = error.status == 413 or len(body) > MAX_CHUNK_BYTES  # the least of RunPod's limits
+            failure = result_too_large(message) if is_large else Failure("internal_error", message, "Retry.")
+            await finish(job_id, _failed(failure), post_result)
+
+
+def _failed(failure: Failure) -> bytes:
+    return orjson.dumps({"error": failure.to_json()})  # a string: RunPod drops an error that is an object
+
+
+def read_test_input(text: str | bytes) -> Any:
+    try:
+        job = json.loads(text)
+    except (ValueError, RecursionError):
+        fix = """Pass one job in single quotes, such as '{"input": {"prompt": "Hello"}}'."""
+        raise invalid_request("The test input is not valid JSON.", fix) from None
+    return job.get("input", job) if isinstance(job, dict) else job
+
+
+async def run_one_job(job_input: Any, worker: Worker) -> int:
+    async def discard_chunk(job_id: str, body: bytes) -> None:
+        """The result repeats it."""
+
+    async def stop_on_signal() -> None:
+        await worker.ending.wait()
+        if worker.supervisor.failure is None:
+            worker.runner.stop()
+
+    stopper = asyncio.create_task(stop_on_signal())
+    outcome = json.loads(await work_on("test", job_input, worker, discard_chunk))
+    stopper.cancel()
+    failed = "error" in outcome
+    print(json.dumps({"status": "FAILED" if failed else "COMPLETED"} | outcome, indent=2, ensure_ascii=False))
+    return int(failed)

@@ -1,1 +1,0 @@
-"""RunPod's platform on loopback, for local runs, tests and benchmarks."""

@@ -1,0 +1,52 @@
+"""The steps of an image's build: `vllm-worker bake` and `vllm-worker build-kernels`. They need no GPU."""
+
+import os
+import shutil
+import subprocess
+import zipfile
+from argparse import Namespace
+from pathlib import Path
+
+from vllm_worker.config.deployment import read_deployment
+from vllm_worker.config.schema import shipped_schema
+from vllm_worker.config.sources import write_baked
+from vllm_worker.engine.installation import Installation, engine_environment
+from vllm_worker.engine.kernel_plan import ARCHITECTURES, VOCABULARIES
+from vllm_worker.failures import invalid_request
+from vllm_worker.model.download import Downloader
+from vllm_worker.model.parts import find_parts
+from vllm_worker.startup.compile_cache import FOLDER
+
+
+def run_bake(args: Namespace) -> int:
+    deployment = read_deployment(os.environ, shipped_schema(), baked=False)
+    target = deployment.settings.baked_model_dir
+    if folder := getattr(args, "compile_cache", None):
+        _take_in(Path(folder), target / FOLDER)
+    # Not into BASE_PATH: a network volume mounted there would hide it.
+    parts = find_parts(deployment, roots=[target]).all
+    downloader = Downloader([target], deployment.settings.vllm_startup_timeout)
+    downloader.check_space(parts)
+    for part in parts:
+        print(f"{part.source.label} is in {downloader.place_of(part)}")
+    write_baked(target, deployment.env)
+    return 0
+
+
+def _take_in(cache: Path, target: Path) -> None:
+    archives = [path for path in cache.glob("*/*.zip") if zipfile.is_zipfile(path)]
+    if not archives:
+        raise invalid_request(f"{cache} holds no compile cache.", f"Name a copy of a volume's {FOLDER} folder.")
+    for archive in archives:
+        (target / archive.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(archive, target / archive.relative_to(cache))
+        print(f"The compile cache {archive.relative_to(cache)} is taken in")
+
+
+def run_build_kernels(args: Namespace) -> int:
+    installation = Installation.find(os.environ)
+    lists = (
+        ",".join(map(str, each)) for each in (args.architectures or ARCHITECTURES, args.vocabularies or VOCABULARIES)
+    )
+    command = installation.command("kernels", str(installation.kernels), *lists, str(args.seconds))
+    return subprocess.run(command, env=engine_environment(os.environ, None)).returncode

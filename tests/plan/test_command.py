@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from tests.support.models import LLAMA3_70B
+from tests.support.processes import cli, run
+from vllm_worker.plan.hardware import POOLS, find_hardware
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA3_70B))
+    return str(tmp_path)
+
+
+def test_json_for_one_card_reads_the_workers_variables(folder):
+    card = ("--gpu-memory-gib", "79.1", "--compute-capability", "9.0", "--gpus", "2")
+    done = cli("fit", folder, *card, "--checkpoint-gib", "131.4", "--json", env={"MAX_MODEL_LEN": "4096"})
+    plan = json.loads(done.stdout)
+    assert (plan["weights_gib_per_gpu"], plan["max_model_len"], plan["tensor_parallel_size"]) == (65.7, 4096, 2)
+
+
+def test_all_pools_with_prices(folder):
+    done = cli("fit", folder)
+    assert done.returncode == 0
+    assert all(f"\n{pool.id} " in done.stdout for pool in POOLS)
+    assert "Cheapest: 4 x AMPERE_48" in done.stdout
+
+
+@pytest.mark.parametrize(("gpu", "code"), [("A40", "model_does_not_fit"), ("A41", "invalid_config")])
+def test_a_refusal_exits_with_1_but_is_one_object_in_json(folder, gpu, code):
+    as_text, as_json = cli("fit", folder, "--gpu", gpu), cli("fit", folder, "--gpu", gpu, "--json")
+    assert (as_text.returncode, as_json.returncode) == (1, 0)
+    assert code in as_text.stdout + as_text.stderr
+    assert (json.loads(as_json.stdout)["verdict"], json.loads(as_json.stdout)["failure"]["code"]) == ("no_fit", code)
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("4090", "RTX 4090"),
+        ("NVIDIA GeForce RTX 4090", "RTX 4090"),
+        ("ampere-48", "AMPERE_48"),
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("blackwell_96", "BLACKWELL_96"),
+    ],
+)
+def test_gpu_names(typed, name):
+    assert find_hardware(typed, 1).name == name
+
+
+def test_a_reader_that_leaves_early_gets_no_traceback(folder):
+    assert run("bash", "-c", f"vllm-worker fit {folder} | true") == ""
