@@ -2,12 +2,15 @@ PYTHON ?= python3
 PORT ?= 8000
 MODEL_NAME ?= HuggingFaceTB/SmolLM2-135M-Instruct
 VLLM_VERSION := $(shell sed -n 's/^ARG VLLM_VERSION=v//p' Dockerfile)
+NEXT_VLLM ?= $(shell sed -n 's/^"vllm": "\(.*\)",/\1/p' src/vllm_worker/config/image_next.json)
+NEXT_PYTHON ?= 3.14
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 -o addopts="--import-mode=importlib --dist=loadfile"
 UV := $(if $(PIP_INDEX_URL),UV_DEFAULT_INDEX="$$PIP_INDEX_URL") $(BIN)/uv
 
 APT := $(if $(filter 0,$(shell id -u)),,sudo) sh -c 'apt-get update -qq && apt-get install -qq "$$0"'
 
-.PHONY: run test test-cuda lint setup generate lock test-clients
+.PHONY: run test test-plain test-cuda test-next test-next-cuda test-next-cpu lint setup generate images lock test-clients
 
 run: setup
 	@MODEL_NAME="$(MODEL_NAME)" exec $(BIN)/vllm-worker local --port $(PORT) --demo $(if $(VERBOSE),--verbose)
@@ -16,6 +19,11 @@ test: lint
 	@command -v espeak-ng >/dev/null || $(APT) espeak-ng >/dev/null  # it speaks for the tests of Whisper
 	$(BIN)/pytest -n 2
 
+# The same jobs and faults on plain vLLM, and then each hook's target renamed in turn.
+test-plain: setup
+	ENGINE_FEATURES=none $(PYTEST) $(addprefix tests/real/test_,recovery.py jobs.py agents.py http.py) tests/shipping/test_manual.py
+	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib tests/features
+
 test-cuda: .venv/installed .venv-cuda/installed
 	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib tests/cuda
 
@@ -23,6 +31,21 @@ test-cuda: .venv/installed .venv-cuda/installed
 .venv-cuda/installed: Dockerfile | .venv/installed
 	PYENV_VERSION=3.12 $(UV) venv --allow-existing --python 3.12 .venv-cuda/engine
 	$(UV) pip install --python .venv-cuda/engine/bin/python --compile-bytecode vllm==$(VLLM_VERSION)
+	touch $@
+
+test-next: test-next-cuda test-next-cpu
+
+test-next-cuda: .venv/installed .venv-next/vllm-$(NEXT_VLLM)
+	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib tests/next
+
+test-next-cpu: setup .venv-next/vllm-$(NEXT_VLLM)
+	$(BIN)/python -m tests.next.cpu_engine $(NEXT_VLLM) .venv-next/cpu
+	ENGINE_PYTHON=$(CURDIR)/.venv-next/cpu/bin/python $(PYTEST) $(addprefix tests/real/test_,recovery.py jobs.py agents.py)
+
+.venv-next/vllm-%: | .venv/installed
+	rm -rf .venv-next
+	$(UV) venv --python $(NEXT_PYTHON) .venv-next/engine
+	$(UV) pip install --python .venv-next/engine/bin/python --compile-bytecode vllm==$*
 	touch $@
 
 lint: setup
@@ -42,9 +65,16 @@ setup: .venv/installed
 	@$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode -r builder/requirements.txt -r builder/requirements-dev.txt -e .
 	@touch $@
 
-# The settings reference, the Hub form and the list of vLLM's flags.
+# The settings reference and the Hub form.
 generate: setup
 	$(BIN)/python builder/generate.py
+
+# What each image's vLLM offers, and its kernels. To move the newer image on: make images NEXT_VLLM=VERSION
+images: .venv/installed .venv-cuda/installed .venv-next/vllm-$(NEXT_VLLM)
+	$(BIN)/python -m builder.images default .venv-cuda/engine/bin/python
+	$(BIN)/python -m builder.images next .venv-next/engine/bin/python
+	$(BIN)/python -m tests.cuda.record_kernels .venv-cuda/engine/bin/python
+	$(BIN)/python -m tests.cuda.record_kernels .venv-next/engine/bin/python
 
 lock: .venv/installed
 	$(UV) pip compile --quiet --no-header --no-annotate --universal --python-version 3.11 pyproject.toml -o builder/requirements.txt

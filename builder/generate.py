@@ -1,26 +1,23 @@
-"""Writes the Hub form, the settings reference and the list of vLLM's flags. A test fails when they are out of date."""
+"""Writes the Hub form and the settings reference. A test fails when they are out of date."""
 
 import json
-import os
 import re
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from vllm_worker.config.schema import SHIPPED_FLAGS_FILE
+from vllm_worker.config import images
 from vllm_worker.config.settings import Settings
-from vllm_worker.engine.installation import Installation
 from vllm_worker.model.checkpoint import read_checkpoint
 from vllm_worker.model.parts import Metadata
 from vllm_worker.model.source import Folder
+from vllm_worker.plan.advice import cheapest_pool
 from vllm_worker.plan.hardware import POOLS
-from vllm_worker.plan.ranking import cheapest_pool
-from vllm_worker.plan.setup import Case
+from vllm_worker.plan.setup import Setup
 from vllm_worker.units import GIB
 
 ROOT = Path(__file__).parents[1]
-CUDA_VERSIONS = ["13.0"]  # that of the Dockerfile's base image, and the newest that RunPod's API lists
+CUDA_VERSIONS = [images.DEFAULT.cuda]  # also the newest that RunPod's API lists
 
 
 def _text(name: str, description: str | None = None) -> dict[str, Any]:
@@ -95,7 +92,7 @@ def _cheapest_pool_id(preset: dict[str, Any]) -> str:
         (Path(folder) / "config.json").write_text(json.dumps(preset["config"]))
         source = Folder.scan(Path(folder), preset["model"])
         checkpoint = read_checkpoint(source, [], source, {}, int(preset["checkpoint_gib"] * GIB))
-    best = cheapest_pool(Case(Metadata(checkpoint), {}, POOLS[0].hardware()), counts=(1,))
+    best = cheapest_pool(Setup(Metadata(checkpoint), {}, POOLS[0].hardware()), counts=(1,))
     assert best, f"{preset['model']} fits no pool"
     return best.pool.id
 
@@ -139,16 +136,8 @@ def settings_page() -> str:
     return re.sub(r"(?s)(<!-- generated.*?-->\n).*(<!-- end -->)", lambda m: m[1] + "\n".join([*rows, m[2]]), page)
 
 
-def shipped_flags() -> str:
-    schema = Installation.find(os.environ).stored_schema()
-    assert schema, "run make setup first"
-    given = {name: {key: value for key, value in asdict(flag).items() if value} for name, flag in schema.flags.items()}
-    return "{\n" + ",\n".join(f'"{name}": {json.dumps(flag)}' for name, flag in sorted(given.items())) + "\n}\n"
-
-
 def generated() -> dict[Path, str]:
     return {
-        SHIPPED_FLAGS_FILE: shipped_flags(),
         ROOT / ".runpod/hub.json": hub_json(),
         ROOT / "docs/settings.md": settings_page(),
     }

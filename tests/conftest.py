@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from benchmarks.rig import model_folder, one_layer_model
-from tests.support import SMOLLM2
+from tests.support import FEATURES_ON, SMOLLM2
 from tests.support.endpoint import in_thread, serving
 from tests.support.hub import Hub
 from tests.support.models import safetensors, varied_model, write_files
@@ -23,10 +23,17 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-for name in VARIABLES - {"ENGINE_PYTHON"}:
+for name in VARIABLES - {"ENGINE_PYTHON", "ENGINE_FEATURES"}:
     os.environ.pop(name, None)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # tests run side by side, and each engine would take the first core
+
+
+def pytest_collection_modifyitems(config, items):
+    """ENGINE_FEATURES=none runs the same tests on plain vLLM."""
+    left_out = [item for item in items if any(mark.args[0] not in FEATURES_ON for mark in item.iter_markers("feature"))]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")

@@ -38,6 +38,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     fit = add("fit", "Plan a model's memory, speed and cost on a GPU, or on all of RunPod's pools. Needs no GPU.")
     _add_plan_flags(fit)
+    fit.add_argument("--image", help="plan for this image of the worker (default: the one that the model needs)")
     fit.add_argument("--json", action="store_true", help="print one JSON object")
 
     deploy = add("deploy", "Create or update the RunPod endpoint that fit recommends. Needs RUNPOD_API_KEY.")

@@ -3,8 +3,37 @@
 import json
 import re
 from dataclasses import dataclass, field, fields, replace
-from enum import Enum
+from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple
+
+
+class Code(StrEnum):
+    """Each equals its name in lower case, which is what callers see."""
+
+    INVALID_REQUEST = auto()
+    ROUTE_NOT_ALLOWED = auto()
+    RESULT_TOO_LARGE = auto()
+    INVALID_CONFIG = auto()
+    MODEL_NOT_FOUND = auto()
+    MODEL_GATED = auto()
+    REVISION_NOT_FOUND = auto()
+    UNSUPPORTED_MODEL = auto()
+    QUANTIZATION_MISMATCH = auto()
+    MODEL_DOES_NOT_FIT = auto()
+    CONTEXT_DOES_NOT_FIT = auto()
+    DISK_FULL = auto()
+    GPU_OUT_OF_MEMORY = auto()
+    HOST_OUT_OF_MEMORY = auto()
+    GPU_FAULT = auto()
+    ENGINE_DEAD = auto()
+    ENGINE_HUNG = auto()
+    GPU_UNAVAILABLE = auto()
+    DOWNLOAD_FAILED = auto()
+    STARTUP_TIMEOUT = auto()
+    REQUEST_TIMEOUT = auto()
+    WORKER_STOPPING = auto()
+    WORKER_BUSY = auto()
+    INTERNAL_ERROR = auto()
 
 
 class Fault(Enum):
@@ -20,30 +49,30 @@ class Kind(NamedTuple):
 
 
 CODES = {
-    "invalid_request": Kind(Fault.REQUEST, 400),
-    "route_not_allowed": Kind(Fault.REQUEST, 404),
-    "result_too_large": Kind(Fault.REQUEST, 413),
-    "invalid_config": Kind(Fault.DEPLOYMENT, 500),
-    "model_not_found": Kind(Fault.DEPLOYMENT, 500),
-    "model_gated": Kind(Fault.DEPLOYMENT, 500),
-    "revision_not_found": Kind(Fault.DEPLOYMENT, 500),
-    "unsupported_model": Kind(Fault.DEPLOYMENT, 500),
-    "quantization_mismatch": Kind(Fault.DEPLOYMENT, 500),
-    "model_does_not_fit": Kind(Fault.DEPLOYMENT, 500),
-    "context_does_not_fit": Kind(Fault.DEPLOYMENT, 500),
-    "disk_full": Kind(Fault.DEPLOYMENT, 500),
-    "gpu_out_of_memory": Kind(Fault.ENGINE, 503),
-    "host_out_of_memory": Kind(Fault.ENGINE, 503),
-    "gpu_fault": Kind(Fault.ENGINE, 503),
-    "engine_dead": Kind(Fault.ENGINE, 503),
-    "engine_hung": Kind(Fault.ENGINE, 503),
-    "gpu_unavailable": Kind(Fault.HOST, 503),
-    "download_failed": Kind(Fault.HOST, 503),
-    "startup_timeout": Kind(Fault.HOST, 503),
-    "request_timeout": Kind(Fault.HOST, 504),
-    "worker_stopping": Kind(Fault.HOST, 503),
-    "worker_busy": Kind(Fault.HOST, 429),
-    "internal_error": Kind(Fault.HOST, 500),
+    Code.INVALID_REQUEST: Kind(Fault.REQUEST, 400),
+    Code.ROUTE_NOT_ALLOWED: Kind(Fault.REQUEST, 404),
+    Code.RESULT_TOO_LARGE: Kind(Fault.REQUEST, 413),
+    Code.INVALID_CONFIG: Kind(Fault.DEPLOYMENT, 500),
+    Code.MODEL_NOT_FOUND: Kind(Fault.DEPLOYMENT, 500),
+    Code.MODEL_GATED: Kind(Fault.DEPLOYMENT, 500),
+    Code.REVISION_NOT_FOUND: Kind(Fault.DEPLOYMENT, 500),
+    Code.UNSUPPORTED_MODEL: Kind(Fault.DEPLOYMENT, 500),
+    Code.QUANTIZATION_MISMATCH: Kind(Fault.DEPLOYMENT, 500),
+    Code.MODEL_DOES_NOT_FIT: Kind(Fault.DEPLOYMENT, 500),
+    Code.CONTEXT_DOES_NOT_FIT: Kind(Fault.DEPLOYMENT, 500),
+    Code.DISK_FULL: Kind(Fault.DEPLOYMENT, 500),
+    Code.GPU_OUT_OF_MEMORY: Kind(Fault.ENGINE, 503),
+    Code.HOST_OUT_OF_MEMORY: Kind(Fault.ENGINE, 503),
+    Code.GPU_FAULT: Kind(Fault.ENGINE, 503),
+    Code.ENGINE_DEAD: Kind(Fault.ENGINE, 503),
+    Code.ENGINE_HUNG: Kind(Fault.ENGINE, 503),
+    Code.GPU_UNAVAILABLE: Kind(Fault.HOST, 503),
+    Code.DOWNLOAD_FAILED: Kind(Fault.HOST, 503),
+    Code.STARTUP_TIMEOUT: Kind(Fault.HOST, 503),
+    Code.REQUEST_TIMEOUT: Kind(Fault.HOST, 504),
+    Code.WORKER_STOPPING: Kind(Fault.HOST, 503),
+    Code.WORKER_BUSY: Kind(Fault.HOST, 429),
+    Code.INTERNAL_ERROR: Kind(Fault.HOST, 500),
 }
 
 
@@ -57,6 +86,7 @@ class Cause:
     exception_text: str | None = None
     hardware: bool = False  # such as an ECC error, which no request and no setting causes
     weights_gib_per_gpu: float | None = None
+    feature: str | None = None  # the engine died inside the code of this feature
 
     @property
     def is_about_size(self) -> bool:
@@ -65,7 +95,7 @@ class Cause:
 
 @dataclass(eq=False)
 class Failure(Exception):
-    code: str
+    code: Code
     message: str
     fix: str
     details: dict[str, Any] = field(default_factory=dict)
@@ -105,7 +135,7 @@ class Failure(Exception):
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "code": self.code,
+            "code": str(self.code),
             "retryable": self.retryable,
             "status": self.status,
             "type": "invalid_request_error" if self.fault is Fault.REQUEST else "server_error",
@@ -125,7 +155,7 @@ class Failure(Exception):
 
 
 def invalid_request(message: str, fix: str, param: str | None = None) -> Failure:
-    return Failure("invalid_request", message, fix, param=param)
+    return Failure(Code.INVALID_REQUEST, message, fix, param=param)
 
 
 class Problem(NamedTuple):
@@ -137,7 +167,7 @@ class Problem(NamedTuple):
 def invalid_config(problems: list[Problem]) -> Failure:
     """All bad settings as one failure, so that one edit of the form mends them."""
     return Failure(
-        "invalid_config",
+        Code.INVALID_CONFIG,
         " ".join(problem.message for problem in problems),
         " ".join(problem.fix for problem in problems),
         {"problems": [problem._asdict() for problem in problems]},
@@ -147,7 +177,7 @@ def invalid_config(problems: list[Problem]) -> Failure:
 def unexpected(error: BaseException) -> Failure:
     """A bug of ours. Only the type is passed on, as an exception's text can hold a prompt."""
     return Failure(
-        "internal_error",
+        Code.INTERNAL_ERROR,
         f"The worker hit an unexpected {type(error).__name__}.",
         "Retry. If it happens again, report it with the worker's log.",
     )

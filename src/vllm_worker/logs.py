@@ -28,6 +28,7 @@ _FLUSH_S = 2
 _REST_S = 0.02  # waking the thread for each line costs more than writing it
 
 _secrets: set[str] = set()
+_warned_of: set[str] = set()
 
 
 def is_secret_name(variable: str) -> bool:
@@ -155,6 +156,12 @@ def configure() -> None:
 def _start_writer() -> None:
     global _writer
     _writer = _Writer()
+
+
+def warn_once(key: str, message: str) -> None:
+    if key not in _warned_of:
+        _warned_of.add(key)
+        log.warning("%s", message)
 
 
 def progress(**fields: object) -> None:

@@ -1,18 +1,19 @@
 """Writes down which Triton kernels vLLM builds at a start, by watching one on the null GPU. For a new vLLM release.
 
-.venv/bin/python -m tests.cuda.record_kernels
+make images runs it for each image: python -m tests.cuda.record_kernels ENGINE_PYTHON
 """
 
 import json
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks import rig
 from tests.cuda import null_gpu
-from tests.cuda.conftest import ENGINE
-from vllm_worker.engine.kernel_plan import RECIPES, VOCABULARY
+from vllm_worker.engine.installation import Installation
+from vllm_worker.inside.prebuilt_kernels import RECIPES, VOCABULARY
 
 HOOK = """
 import triton
@@ -41,23 +42,23 @@ def recipe(line: str) -> dict[str, object]:
     }
 
 
-def write(record: Path) -> None:
+def write(record: Path, version: str) -> None:
     recipes = {json.dumps(recipe(line)) for line in record.read_text().splitlines()}
-    RECIPES.write_text("".join(f"{line}\n" for line in sorted(recipes)))
+    (RECIPES / f"{version}.jsonl").write_text("".join(f"{line}\n" for line in sorted(recipes)))
 
 
-def main() -> None:
+def main(engine: Path) -> None:
     with tempfile.TemporaryDirectory() as home:
         record = Path(home) / "record"
         (Path(home) / "sitecustomize.py").write_text(HOOK.format(record=str(record)))
-        env = {"HOME": home, "XDG_CACHE_HOME": home, "PYTHONPATH": home, "ENGINE_PYTHON": str(ENGINE)}
-        env |= null_gpu.build(ENGINE, Path(home)) | {"MODEL_NAME": str(rig.model_folder(rig.SMOLLM2))}
+        env = {"HOME": home, "XDG_CACHE_HOME": home, "PYTHONPATH": home, "ENGINE_PYTHON": str(engine)}
+        env |= null_gpu.build(engine, Path(home)) | {"MODEL_NAME": str(rig.model_folder(rig.SMOLLM2))}
         job = json.dumps({"input": {"route": "/health"}})
         subprocess.run(
             [*rig.OUR_WORKER, "--test_input", job], env=os.environ | env | {"START_MODE": "fast"}, check=True
         )
-        write(record)
+        write(record, Installation(engine).stored_schema().version)
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]).absolute())

@@ -10,14 +10,16 @@ import pytest
 
 from tests.cuda.checkpoints import DENSE
 from tests.support import ROOT
-from tests.support.models import case_for
+from tests.support.models import setup_for
+from vllm_worker.config import images
 from vllm_worker.config.flags import to_arguments
 from vllm_worker.config.schema import shipped_schema
 from vllm_worker.engine.installation import Installation, engine_environment
 from vllm_worker.plan.hardware import find_hardware
 from vllm_worker.plan.memory import batch_limits
 from vllm_worker.plan.verdict import make_plan
-from vllm_worker.startup.caution import Caution, MeasuredCache, safer_options
+from vllm_worker.startup.attempt import MeasuredCache
+from vllm_worker.supervision.safer_plan import Precautions
 from vllm_worker.units import GIB
 
 PRESETS = json.loads((ROOT / "builder/presets.json").read_text())
@@ -48,23 +50,24 @@ def test_the_image_was_described_as_a_cuda_build_with_nothing_of_the_cpu_cached(
     assert {name: flag.kind for name, flag in schema.flags.items()} == {
         name: flag.kind for name, flag in shipped_schema().flags.items()
     }
+    assert (schema.gaps, sorted(schema.architectures)) == ((), images.DEFAULT.architectures), "run make images"
     cached = [file.name for file in (Installation.find(image.env).home / "modelinfos").iterdir()]
     assert any("LlamaForCausalLM" in name for name in cached)
     assert not any("DeepseekV4" in name for name in cached)
 
 
 def test_every_preset_on_every_safer_plan(settle, schema, tmp_path_factory):
-    cautions = [*map(Caution, range(4)), Caution(spare_ram=True)]
+    all_precautions = [*map(Precautions, range(4)), Precautions(spare_ram=True)]
     plans = []
     for preset, form in zip(PRESETS, FORM_PRESETS, strict=True):
         folder, env = tmp_path_factory.mktemp("preset"), form["defaults"].copy()
         del env["MODEL_NAME"]
-        plan = make_plan(case_for(folder, preset["config"], preset["checkpoint_gib"], A40, schema, **env))
+        plan = make_plan(setup_for(folder, preset["config"], preset["checkpoint_gib"], A40, schema, **env))
         assert plan.failure is None
         options = plan.options | {"model": str(folder)}
         measures = itertools.cycle([None, MeasuredCache(4 * GIB, GIB, A40.total_bytes)])
-        for caution, measured in zip(cautions, measures, strict=False):
-            plans.append(options | safer_options(options, caution, batch_limits(options, A40), measured))
+        for precautions, measured in zip(all_precautions, measures, strict=False):
+            plans.append(options | precautions.changes(options, batch_limits(options, A40), measured))
     assert [result["error"] for result in settle(plans) if "error" in result] == []
 
 
@@ -85,10 +88,10 @@ def test_the_planner_refuses_only_what_vllm_refuses_and_knows_its_batch(settle, 
     for stored, env in [*setups, *((None, env) for env in OTHERS)]:
         folder = tmp_path_factory.mktemp("setup")
         config = DENSE | ({"quantization_config": stored} if stored else {})
-        cases.append((case_for(folder, config, 8, A40, schema, **env), str(folder)))
-    results = settle([case.options | {"model": folder} for case, folder in cases])
+        cases.append((setup_for(folder, config, 8, A40, schema, **env), str(folder)))
+    results = settle([setup.options | {"model": folder} for setup, folder in cases])
     assert 15 < len([result for result in results if "error" not in result]) < len(results)
-    for (case, _), result in zip(cases, results, strict=True):
+    for (setup, _), result in zip(cases, results, strict=True):
         if "error" not in result:
-            assert make_plan(case).failure is None, case.options
-            assert list(astuple(batch_limits(case.options, A40))) == result["batch"]
+            assert make_plan(setup).failure is None, setup.options
+            assert list(astuple(batch_limits(setup.options, A40))) == result["batch"]

@@ -11,9 +11,11 @@ import pytest
 
 from tests.cuda import null_gpu
 from tests.cuda.checkpoints import DENSE, EXPERTS, HYBRID, QUANTIZED, write_checkpoint
+from tests.support import CUDA_FEATURES
 from tests.support.endpoint import completion, deployed
 from tests.support.hub import Repo
 from tests.support.processes import run, wait_until
+from vllm_worker.config.features import FEATURES
 from vllm_worker.engine import protocol
 from vllm_worker.engine.installation import Installation, engine_environment
 
@@ -37,6 +39,7 @@ def test_a_baked_model_is_forked_compiled_and_survives_a_kernel_fault(image, on_
     env = on_gpu | baked | {"NULL_GPU_FAULT_FILE": str(tmp_path / "fault"), "MAX_JOB_REPLAYS": "0"}
     with deployed(env, entrypoint) as endpoint:
         wait_for(endpoint, "Ready after")
+        assert f"Features: {', '.join(CUDA_FEATURES)}." in endpoint.worker.log
         assert "torch.compile took" in endpoint.worker.log
         assert "Graph capturing finished" in endpoint.worker.log
         assert "--multiprocessing-fork" not in endpoint.worker.log and "spawn" not in endpoint.worker.log
@@ -118,14 +121,11 @@ def test_a_fast_start_builds_no_kernel_that_the_image_has_and_the_next_measures_
 
 
 @pytest.mark.parametrize("card", ["1;NVIDIA H100 80GB HBM3;81008;9;0", "1;NVIDIA B200;182620;10;0"])
-def test_the_fork_servers_imports_leave_cuda_alone_on_other_cards(on_gpu, card):
-    reading, writing = os.pipe()
-    command = Installation.find(on_gpu).command("forkserver", str(writing))
-    env = engine_environment(os.environ | on_gpu | {"NULL_GPU": card}, None)
-    subprocess.run(command, env=env, stdin=subprocess.DEVNULL, pass_fds=[writing], check=True)
-    os.close(writing)
-    with os.fdopen(reading) as pipe:
-        assert protocol.decode(pipe.readline()) == protocol.Imported(can_fork=True)
+def test_the_fork_servers_imports_leave_cuda_alone_on_other_cards(on_gpu, card, tmp_path):
+    command = Installation.find(on_gpu).command("forkserver", *FEATURES)
+    env = os.environ | on_gpu | {"NULL_GPU": card, protocol.PIPE_VARIABLE: str(tmp_path / "messages")}
+    subprocess.run(command, env=engine_environment(env, None), stdin=subprocess.DEVNULL, check=True)
+    assert protocol.decode((tmp_path / "messages").read_text()) == protocol.Imported()
 
 
 def test_a_model_that_touches_cuda_on_import_shares_the_imports_all_the_same(on_gpu, entrypoint, one_layer, tmp_path):
@@ -154,3 +154,13 @@ def test_two_ranks_build_a_quantized_model_while_its_weights_download(
         hub.held.clear()
         wait_for(endpoint, "Model loading took")
         assert endpoint.worker.log.count("Initializing a V1 LLM engine") == 1
+
+
+def test_plain_vllm_starts_and_names_and_survives_a_kernel_fault(on_gpu, entrypoint, one_layer, tmp_path):
+    env = {"ENGINE_FEATURES": "none", "NULL_GPU_FAULT_FILE": str(tmp_path / "fault"), "MAX_JOB_REPLAYS": "0"}
+    with deployed(on_gpu | EAGER | one_layer | env, entrypoint) as endpoint:
+        wait_for(endpoint, "Features: none")
+        (tmp_path / "fault").touch()
+        failure = endpoint.failure(completion())
+        assert (failure["code"], failure["retryable"]) == ("gpu_fault", True)
+        wait_for(endpoint, "Ready again")

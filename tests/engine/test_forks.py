@@ -8,7 +8,7 @@ from tests.support.processes import run
 
 SPAWNS = """
 import multiprocessing, os, sys
-from vllm_worker.inside.standby import standing_by
+from vllm_worker.inside.fork import standby
 
 seen = "nothing"
 
@@ -25,7 +25,7 @@ def spawn():
 
 if __name__ == "__main__":
     seen = "the-imports"
-    with standing_by():
+    with standby():
         seen = "CUDA"
         os.environ |= {"LATE": "late", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
         (in_a_fork := multiprocessing.get_context("fork").Process(target=spawn)).start()
@@ -45,20 +45,9 @@ def test_the_standby_is_the_first_spawned_process_unless_spawning_was_asked_for(
 def test_a_standby_that_is_not_needed_is_gone():
     script = """
 import psutil
-from vllm_worker.inside.standby import standing_by
-with standing_by():
+from vllm_worker.inside.fork import standby
+with standby():
     print(len(psutil.Process().children()))
 print(len(psutil.Process().children()))
 """
     assert run(sys.executable, "-c", script).split() == ["1", "0"]
-
-
-def test_work_ahead_is_done_elsewhere_and_here_if_that_fails():
-    script = """
-import os
-from vllm_worker.inside import ahead
-here = os.getpid()
-elsewhere, failing = ahead.begin(os.getpid), ahead.begin(lambda: 1 // (os.getpid() == here))
-print(elsewhere() == elsewhere() != here, failing())
-"""
-    assert run(sys.executable, "-c", script).split() == ["True", "1"]

@@ -2,7 +2,7 @@ import asyncio
 import os
 
 from vllm_worker.engine.log_reader import LogReader
-from vllm_worker.engine.parent import _LineReader
+from vllm_worker.engine.spawner import _LineReader
 
 
 async def test_no_part_of_a_long_dump_of_requests_reaches_the_log():

@@ -4,21 +4,21 @@ import json
 
 import pytest
 
-from tests.support.models import LLAMA3_70B, LLAMA31_8B, QWEN3_30B_A3B, case_for
+from tests.support.models import LLAMA3_70B, LLAMA31_8B, QWEN3_30B_A3B, setup_for
 from tests.support.processes import cli
 from vllm_worker.plan.hardware import CARDS, POOLS, find_hardware, find_pool, pools_in_catalogue
-from vllm_worker.plan.ranking import best_of, offer_of
-from vllm_worker.plan.speed import Load, estimate_speed
 from vllm_worker.plan.verdict import make_plan
 from vllm_worker.tools.fit import draft_head_hint
+from vllm_worker.tools.ranking import best_of, offer_of
+from vllm_worker.tools.speed import Load, estimate_speed
 from vllm_worker.units import GIB
 
 
 @pytest.fixture
 def speed(tmp_path):
     def speed(load, gpu="H100", count=1, config=LLAMA31_8B, size_gib=15, **env):
-        case = case_for(tmp_path, config, size_gib, find_hardware(gpu, count), **env)
-        return estimate_speed(case, make_plan(case), load)
+        setup = setup_for(tmp_path, config, size_gib, find_hardware(gpu, count), **env)
+        return estimate_speed(setup, make_plan(setup), load)
 
     return speed
 
@@ -26,8 +26,8 @@ def speed(tmp_path):
 @pytest.fixture
 def best(tmp_path):
     def best(load, config=LLAMA31_8B, size_gib=15, pools=POOLS):
-        case = case_for(tmp_path, config, size_gib, POOLS[0].hardware())
-        return best_of(offer_of(case, pool, load) for pool in pools)
+        setup = setup_for(tmp_path, config, size_gib, POOLS[0].hardware())
+        return best_of(offer_of(setup, pool, load) for pool in pools)
 
     return best
 

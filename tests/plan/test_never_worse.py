@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.support.models import LLAMA3_8B, LLAMA3_70B, LLAMA31_8B, QWEN3_30B_A3B, card, case_for, write_files
+from tests.support.models import LLAMA3_8B, LLAMA3_70B, LLAMA31_8B, QWEN3_30B_A3B, card, setup_for, write_files
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.failures import Failure
 from vllm_worker.model.parts import find_parts
@@ -20,16 +20,16 @@ A40 = card(44.35)
 
 
 @pytest.fixture
-def case(tmp_path, schema):
+def setup(tmp_path, schema):
     def make(config, size_gib, hardware, flags=""):
-        return case_for(tmp_path, config, size_gib, hardware, schema.as_in_image(), VLLM_EXTRA_ARGS=flags)
+        return setup_for(tmp_path, config, size_gib, hardware, schema.as_in_image(), VLLM_EXTRA_ARGS=flags)
 
     return make
 
 
 @pytest.fixture
-def plan(case):
-    return lambda *args: make_plan(case(*args))
+def plan(setup):
+    return lambda *args: make_plan(setup(*args))
 
 
 @pytest.mark.parametrize(
@@ -124,17 +124,17 @@ def test_a_bitsandbytes_checkpoint_stays_on_one_gpu(plan):
 
 
 @pytest.mark.parametrize(("stated", "kinds"), [({"quant_method": "awq", "bits": 4}, 1), (None, 3)])
-def test_advice_after_weights_did_not_load_has_passed_the_planner(case, stated, kinds):
+def test_advice_after_weights_did_not_load_has_passed_the_planner(setup, stated, kinds):
     failure = Failure("gpu_out_of_memory", "", "", {"phase": "weights"})
-    advised = advise_after_start(case(LLAMA3_8B | {"quantization_config": stated}, 15, card(23.5)), failure)
+    advised = advise_after_start(setup(LLAMA3_8B | {"quantization_config": stated}, 15, card(23.5)), failure)
     assert len(advised.details["ways_out"]) == kinds
     assert ("4-bit" in advised.fix, "QUANTIZATION=fp8" in advised.fix) == (not stated, not stated)
     assert "1 x AMPERE_24" not in advised.fix
 
 
 @pytest.mark.parametrize(("gpus", "size_gib", "fallback"), [(4, 15, 1), (4, 60, 2), (2, 60, None)])
-def test_the_workers_choice_of_gpus_falls_back_on_the_fewest_that_hold_the_model(case, gpus, size_gib, fallback):
-    asked = case(LLAMA3_8B, size_gib, card(44.35, gpus))
+def test_the_workers_choice_of_gpus_falls_back_on_the_fewest_that_hold_the_model(setup, gpus, size_gib, fallback):
+    asked = setup(LLAMA3_8B, size_gib, card(44.35, gpus))
     changes = fallbacks(asked, make_plan(asked)).get("tensor_parallel_size", {})
     assert changes.get("tensor_parallel_size") == fallback
 
@@ -148,7 +148,7 @@ def test_the_workers_choice_of_gpus_falls_back_on_the_fewest_that_hold_the_model
         ("", 32000, False),
     ],
 )
-def test_a_refusal_that_another_card_of_the_endpoint_would_pass_is_retryable(case, pools, context, passes):
-    on_l4 = case(LLAMA31_8B, 14.96, find_hardware("L4", 1), f"--max-model-len {context}")
+def test_a_refusal_that_another_card_of_the_endpoint_would_pass_is_retryable(setup, pools, context, passes):
+    on_l4 = setup(LLAMA31_8B, 14.96, find_hardware("L4", 1), f"--max-model-len {context}")
     failure = considering_the_pool(Failure("context_does_not_fit", "", ""), on_l4, pools)
     assert (failure.retryable, "Exclude L4" in failure.fix) == (passes, passes)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.models import TINY, card, case_for, write_files
+from tests.support.models import TINY, card, setup_for, write_files
 from vllm_worker.plan import report
 from vllm_worker.plan.verdict import make_plan
 
@@ -20,7 +20,7 @@ THINKS_IF_ON = "{% if enable_thinking %}<think>{% else %}<think></think>{% endif
 def chosen(tmp_path, schema):
     def choose(template, env=AUTO, files=None, size_gib=1, **config):
         write_files(tmp_path, ({"chat_template.jinja": template.encode()} if template else {}) | (files or {}))
-        plan = make_plan(case_for(tmp_path, TINY | config, size_gib, card(24), schema.as_in_image(), **env))
+        plan = make_plan(setup_for(tmp_path, TINY | config, size_gib, card(24), schema.as_in_image(), **env))
         assert plan.options.get("enable_auto_tool_choice", False) == ("tool_call_parser" in plan.options)
         return [report.to_json(plan)["chosen"].get(name) for name in AUTO]
 
@@ -73,6 +73,6 @@ def test_unset_parsers(chosen, template, env, tool_parser):
 
 def test_the_log_points_to_auto_and_tools_that_nothing_can_read_are_refused(tmp_path, schema):
     write_files(tmp_path, {"chat_template.jinja": (TURN + THINKS_UNLESS_OFF).encode()})
-    assert "REASONING_PARSER=auto" in make_plan(case_for(tmp_path, TINY, 1, card(24), schema)).notes[0]
-    refused = make_plan(case_for(tmp_path, TINY, 1, card(24), schema, ENABLE_AUTO_TOOL_CHOICE="1"))
+    assert "REASONING_PARSER=auto" in make_plan(setup_for(tmp_path, TINY, 1, card(24), schema)).notes[0]
+    refused = make_plan(setup_for(tmp_path, TINY, 1, card(24), schema, ENABLE_AUTO_TOOL_CHOICE="1"))
     assert refused.failure.message == "ENABLE_AUTO_TOOL_CHOICE needs TOOL_CALL_PARSER."

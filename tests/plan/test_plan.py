@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.models import AWQ, LLAMA2_7B, LLAMA3_8B, LLAMA3_70B, LLAMA31_8B, TINY, card, case_for, llama
+from tests.support.models import AWQ, LLAMA2_7B, LLAMA3_8B, LLAMA3_70B, LLAMA31_8B, TINY, card, llama, setup_for
 from vllm_worker.config.schema import WITHOUT_ENGINE
 from vllm_worker.plan import report
 from vllm_worker.plan.advice import advised_plan, ways_out
@@ -17,13 +17,13 @@ A40, RTX_4090 = card(44.35), find_hardware("4090", 1)
 
 
 @pytest.fixture
-def case(tmp_path):
-    return functools.partial(case_for, tmp_path)
+def setup(tmp_path):
+    return functools.partial(setup_for, tmp_path)
 
 
 @pytest.fixture
-def plan(case):
-    return lambda *args, **env: advised_plan(case(*args, **env))
+def plan(setup):
+    return lambda *args, **env: advised_plan(setup(*args, **env))
 
 
 def test_70b_on_48_gb_is_refused_and_pointed_to_4_bits_or_more_gpus(plan):
@@ -86,8 +86,8 @@ def test_a_context_past_the_models_own_is_refused_unless_allowed(plan):
 
 
 @given(st.floats(8, 150), st.sampled_from([15.59, 23.52, 44.35, 79.25]), st.sampled_from(["", "8192", "131072"]))
-def test_every_way_out_passes_the_planner(case, checkpoint_gib, card_gib, context):
-    asked = case(LLAMA31_8B, checkpoint_gib, card(card_gib), MAX_MODEL_LEN=context)
+def test_every_way_out_passes_the_planner(setup, checkpoint_gib, card_gib, context):
+    asked = setup(LLAMA31_8B, checkpoint_gib, card(card_gib), MAX_MODEL_LEN=context)
     ways = ways_out(asked)
     assert ways[-1].pool
     for way in ways:
@@ -153,16 +153,16 @@ def test_what_changes_the_weights(plan, env, weights_gib):
     assert gib(plan(LLAMA3_8B, 14.96, A40, **env).budget.weight_bytes) == weights_gib
 
 
-def test_a_draft_model_costs_weights_and_cache(case):
-    alone = case(LLAMA3_8B, 15, A40)
+def test_a_draft_model_costs_weights_and_cache(setup):
+    alone = setup(LLAMA3_8B, 15, A40)
     paired = replace(alone, metadata=replace(alone.metadata, draft=alone.metadata.checkpoint))
     one, two = make_plan(alone).budget, make_plan(paired).budget
     assert two.weight_bytes == 2 * one.weight_bytes
     assert two.kv_layout.request_bytes(64) == 2 * one.kv_layout.request_bytes(64)
 
 
-def test_an_adapters_rank_is_allowed_for_or_refused(case):
-    base = case(LLAMA3_8B, 15, A40)
+def test_an_adapters_rank_is_allowed_for_or_refused(setup):
+    base = setup(LLAMA3_8B, 15, A40)
     adapted = replace(base, metadata=replace(base.metadata, adapter_ranks=(("a", 48),)))
     assert make_plan(adapted).options["max_lora_rank"] == 64
     assert make_plan(adapted.with_options({"max_lora_rank": 16})).failure.fix == "Set MAX_LORA_RANK=64."

@@ -118,6 +118,7 @@ def test_adapters_are_evicted_and_come_back(endpoint, world):
     assert [text_of(endpoint, name) for name in names] == first
 
 
+@pytest.mark.feature("resume")
 def test_a_stream_keeps_its_adapter_through_a_crash(endpoint, tmp_path):
     job = completion(model="acme/support-bot", max_tokens=40, ignore_eos=True)
     expected = endpoint.output(job)["choices"][0]["text"]

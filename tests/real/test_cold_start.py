@@ -10,6 +10,7 @@ from tests.support.endpoint import completion, deployed, events_in
 from tests.support.hub import Repo
 from tests.support.models import LLAMA3_70B, repo_files, safetensors_header, write_files
 from tests.support.processes import is_running, wait_until
+from vllm_worker import __version__
 from vllm_worker.engine.installation import Installation
 
 
@@ -47,7 +48,7 @@ def test_a_hub_outage_ends_the_worker_and_leaves_the_queue_alone(hub, env):
 
 
 def test_a_cuda_engine_with_no_gpu_ends_the_worker_and_leaves_the_queue_alone(env, tmp_path):
-    (stored,) = Installation.find(os.environ).home.glob("schema-*.json")
+    stored = Installation.find(os.environ).home / f"schema-{__version__}.json"
     as_cuda = json.dumps(json.loads(stored.read_text()) | {"device": "cuda"}).encode()
     write_files(tmp_path, {f"share/vllm-worker/{stored.name}": as_cuda, "bin/python": b"#!/bin/sh\nexec cat\n"})
     (tmp_path / "bin/python").chmod(0o755)
@@ -91,6 +92,7 @@ def slow_weights(hub, env, varied):
     return env
 
 
+@pytest.mark.feature("early_setup")
 def test_the_engine_sets_up_while_the_weights_download(hub, slow_weights):
     with deployed(slow_weights) as endpoint:
         endpoint.worker.wait_for_log("Initializing model took")
@@ -101,6 +103,7 @@ def test_the_engine_sets_up_while_the_weights_download(hub, slow_weights):
         assert endpoint.worker.engine_core() == core
 
 
+@pytest.mark.feature("early_setup")
 def test_an_engine_that_dies_during_the_download_is_no_failed_start(hub, slow_weights):
     with deployed(slow_weights) as endpoint:
         endpoint.worker.wait_for_log("Initializing model took")
@@ -112,6 +115,7 @@ def test_an_engine_that_dies_during_the_download_is_no_failed_start(hub, slow_we
         assert "The start failed" not in endpoint.worker.log
 
 
+@pytest.mark.feature("early_setup")
 def test_a_download_that_fails_is_what_is_reported_and_its_engine_goes(hub, slow_weights):
     with deployed(slow_weights) as endpoint:
         endpoint.worker.wait_for_log("Initializing model took")
@@ -121,3 +125,13 @@ def test_a_download_that_fails_is_what_is_reported_and_its_engine_goes(hub, slow
         endpoint.worker.wait_for_log("download_failed")
         wait_until(lambda: not is_running(core))
         assert "Loading safetensors" not in endpoint.worker.log
+
+
+def test_plain_vllm_imports_during_the_download_and_waits_for_all_of_it(hub, slow_weights):
+    with deployed(slow_weights | {"ENGINE_FEATURES": "none"}) as endpoint:
+        engine = wait_until(lambda: [p for p in endpoint.worker.family() if is_running(p) and "core" in p.cmdline()])[0]
+        wait_until(lambda: engine.cpu_percent(1) < 5)
+        assert "Initializing a V1 LLM engine" not in endpoint.worker.log
+        hub.held.clear()
+        assert endpoint.output({"prompt": "Hi", "max_tokens": 1})["worker"]["features"] == []
+        assert endpoint.worker.engine_process() == engine

@@ -111,6 +111,7 @@ def test_a_disconnect_aborts_the_request(server):
     assert metric(server, "requests_in_flight") == 0
 
 
+@pytest.mark.feature("resume")
 def test_a_crash_is_survived_and_counted(server):
     ask = {"model": "m", "prompt": "Hi", "max_tokens": 60, "temperature": 0, "extra_body": SLOW}
     stream = server.openai.completions.create(**ask, stream=True, stream_options={"include_usage": True})

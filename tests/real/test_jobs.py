@@ -13,7 +13,7 @@ import runpod
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import SMOLLM2
+from tests.support import CPU_FEATURES, FEATURES_ON, SMOLLM2
 from tests.support.endpoint import chat, completion, deployed, events_in, failure_of, text_in
 from tests.support.manual import guide, run_example
 from tests.support.processes import cli, wait_until
@@ -122,9 +122,13 @@ def test_old_spellings_are_translated(endpoint):
     assert reply["warnings"] == ["max_batch_size has no effect."]
 
 
-def test_bare_and_generic_routes(endpoint):
+def test_more_prompts_than_vllm_takes_by_default(endpoint):
+    assert len(endpoint.output(completion([[1]] * 1025, max_tokens=1))["choices"]) == 1025
+
+
+def test_bare_and_generic_routes(endpoint, schema):
     assert [model["id"] for model in endpoint.output({"openai_route": "/v1/models"})["data"]] == [SMOLLM2, "odd"]
-    assert endpoint.output({"route": "/version"}) == {"version": "0.32.0"}
+    assert endpoint.output({"route": "/version"}) == {"version": schema.version}
     assert endpoint.output({"route": "/health", "method": "get"}) == {"status": "ok"}
     tokens = endpoint.output({"route": "/tokenize", "body": {"prompt": "héllo"}})["tokens"]
     assert endpoint.output({"route": "/detokenize", "body": {"tokens": tokens}})["prompt"] == "héllo"
@@ -325,6 +329,7 @@ def test_a_result_says_who_served_it_and_returns_its_metadata(endpoint):
         reply = endpoint.output({"prompt": "Hi", "max_tokens": 2, "stream": stream, "metadata": {"tenant": [1]}})
         assert reply["metadata"] == {"tenant": [1]}
         assert reply["worker"].items() >= {"id": "local-worker", "gpu": "CPU", "replays": 0}.items()
+        assert reply["worker"]["features"] == [name for name in CPU_FEATURES if name in FEATURES_ON]
         assert reply["worker"]["total_ms"] >= reply["worker"].get("first_token_ms", 0) >= stream
 
 
@@ -335,8 +340,9 @@ def test_every_line_of_the_log_is_json_and_a_jobs_line_has_its_facts(endpoint):
     assert {line["source"] for line in lines} >= {"worker", "vllm", "runpod"}
     assert all(datetime.fromisoformat(line["time"]).tzinfo for line in lines)
     by_job = {line.get("job"): line for line in lines}
-    facts = {"model": "odd", "reply_id": f"cmpl-{served}", "tokens_in": 4, "tokens_out": 12, "replays": 0}
-    assert by_job[served].items() >= facts.items()
+    assert by_job[served].items() >= {"model": "odd", "reply_id": f"cmpl-{served}", "replays": 0}.items()
+    counted = (by_job[served].get("tokens_in"), by_job[served].get("tokens_out"))
+    assert counted == ((4, 12) if "resume" in FEATURES_ON else (None, None))  # this stream has no usage
     assert "temperature" in by_job[refused]["reason"]
 
 
@@ -344,6 +350,8 @@ def test_metrics_come_through_the_queue_with_vllms_own(endpoint):
     names = {family.name for family in text_string_to_metric_families(endpoint.output({"route": "/metrics"}))}
     assert names >= {"vllm_worker_ready", "vllm:kv_cache_usage_perc", "vllm:time_to_first_token_seconds"}
     assert "vllm:num_preemptions" in names
+    on = re.findall(r'vllm_worker_feature{name="(\w+)"} 1', endpoint.output({"route": "/metrics"}))
+    assert on == [name for name in CPU_FEATURES if name in FEATURES_ON]
     (text,) = guide("monitoring")
     assert re.search(r"KV cache in use: \d+%", run_example(text, endpoint.url))
 

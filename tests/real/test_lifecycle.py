@@ -1,12 +1,14 @@
 """How the real worker starts, gives up and ends."""
 
 import asyncio
+import contextlib
 import json
 import re
 import subprocess
 import time
 
 import openai
+import psutil
 import pytest
 
 from tests.support import SMOLLM2
@@ -110,13 +112,14 @@ def test_a_failed_start_is_cured(one_layer, fault, cure):
 
 
 def test_a_start_that_stands_still_names_its_phase_and_tells_one_job(one_layer):
-    with deployed(one_layer | {"VLLM_STARTUP_TIMEOUT": "2", "ENGINE_START_METHOD": "spawn"}) as endpoint:
+    with deployed(one_layer | {"VLLM_STARTUP_TIMEOUT": "2"}) as endpoint:
         told, left = endpoint.submit(completion()), endpoint.submit(completion())
 
         def freeze_fork_servers():
             for process in endpoint.worker.family():
-                if is_running(process) and "forkserver" in process.cmdline():
-                    process.suspend()
+                with contextlib.suppress(psutil.Error):
+                    if {"forkserver", "core"} & set(process.cmdline()):
+                        process.suspend()
             return endpoint.worker.process.poll() is not None
 
         wait_until(freeze_fork_servers)
@@ -129,6 +132,7 @@ def test_a_start_that_stands_still_names_its_phase_and_tells_one_job(one_layer):
 def test_the_same_exception_at_two_starts_is_the_deployments(one_layer):
     with deployed(one_layer | WITH_FAULTS | {"FAULT_AT_START": "bug"}) as endpoint:
         failure = endpoint.failure(completion())
+        assert "tried again on plain vLLM" in endpoint.worker.log
     assert (failure["code"], failure["retryable"]) == ("invalid_config", False)
     assert "ValueError: The moon is in the wrong phase" in failure["message"]
 
@@ -146,37 +150,23 @@ def test_a_value_that_only_vllm_can_judge_is_named(one_layer):
         assert "COMPILATION_CONFIG" in failure["fix"]
 
 
-def wait_for_tokens(endpoint, count):
-    before = endpoint.engine_gauge("generation_tokens_total")
-    wait_until(lambda: endpoint.engine_gauge("generation_tokens_total") >= before + count)
+def test_short_jobs_under_a_backlog_are_fetched_ahead_and_long_ones_are_not(one_layer):
+    asked_for = []
 
-
-def test_a_job_near_its_limit_has_its_successor_fetched_which_waits_for_the_slot(one_layer, tmp_path):
     async def far_away(request, handler):
         await asyncio.sleep(0.15)
+        if "/job-take" in request.path:
+            asked_for.append(int(request.query.get("batch_size", 1)))
         return await handler(request)
 
-    def slowing_down(**fields):
-        return completion(ignore_eos=True, vllm_xargs={"fault": "slow", "after": 5, "seconds": 1}, **fields)
-
-    with deployed(one_layer | WITH_FAULTS | {"MAX_CONCURRENCY": "1"}) as endpoint:
+    with deployed(one_layer | WITH_FAULTS | {"MAX_CONCURRENCY": "2"}) as endpoint:
         endpoint.interfere = far_away
-        endpoint.output(completion())  # from which the worker knows the round trip
-        for stream in (False, True):
-            began = tmp_path / str(stream)
-            successor = completion(vllm_xargs={"fault": "slow", "seconds": 0, "once": str(began)})
-            jobs = (slowing_down(max_tokens=9, stream=stream), successor, completion())
-            ids = [endpoint.submit(job) for job in jobs]
-            wait_until(lambda: endpoint.status(ids[1])["status"] != "IN_QUEUE")  # noqa: B023
-            wait_for_tokens(endpoint, 2)
-            assert [endpoint.status(job_id)["status"] for job_id in ids] == ["IN_PROGRESS", "IN_PROGRESS", "IN_QUEUE"]
-            assert not began.exists()
-            endpoint.wait(ids[-1])
-            assert began.exists()
-
-        for far_from_its_end in (slowing_down(max_tokens=4000), slowing_down(max_tokens=9, n=2, temperature=1)):
-            first, second = endpoint.submit(far_from_its_end), endpoint.submit(completion())
-            time.sleep(1.5)  # its first tokens, and a poll if there were one
-            assert endpoint.status(second)["status"] == "IN_QUEUE"
-            endpoint.http.post(f"/cancel/{first}")
-            assert endpoint.wait(second)["status"] == "COMPLETED"
+        endpoint.output(completion())
+        endpoint.wait([endpoint.submit(completion(max_tokens=1)) for _ in range(80)][-1])
+        assert max(asked_for) > 2
+        time.sleep(2)  # the worker forgets those
+        endpoint.output(completion())  # and the poll that was open has ended
+        ids = [endpoint.submit(completion(**ENDLESS)) for _ in range(3)]
+        wait_until(lambda: endpoint.engine_gauge("num_requests_running") == 2)
+        time.sleep(1)  # for a poll, if there were one
+        assert [endpoint.status(job_id)["status"] for job_id in ids] == ["IN_PROGRESS", "IN_PROGRESS", "IN_QUEUE"]

@@ -1,5 +1,6 @@
 """Real vLLM is killed, stopped and run out of memory under real jobs."""
 
+import asyncio
 import itertools
 import json
 import re
@@ -7,6 +8,7 @@ import signal
 
 import pytest
 
+from tests.support import FEATURES_ON
 from tests.support.endpoint import chat, completion, deployed, events_in, failure_of, text_in
 from tests.support.processes import WITH_FAULTS, is_running, wait_until
 
@@ -76,7 +78,7 @@ def assert_same(events, whole):
         ("engine_process", signal.SIGSTOP, "engine_hung"),
     ],
 )
-def test_streams_go_on_as_if_nothing_had_happened(endpoint, victim, how, diagnosis):
+def test_jobs_are_replayed_and_streams_go_on_or_fail_as_retryable(endpoint, victim, how, diagnosis):
     jobs = [chat(**LONG), completion(**LONG), completion(**LONG, presence_penalty=1.5)]
     jobs.append(completion(**LONG, temperature=1, seed=7))
     wholes = [endpoint.output(job) for job in jobs]
@@ -84,13 +86,18 @@ def test_streams_go_on_as_if_nothing_had_happened(endpoint, victim, how, diagnos
     unstreamed = endpoint.submit(jobs[0])
     streams, ends = interrupted(endpoint, jobs, lambda: getattr(endpoint.worker, victim)().send_signal(how))
     for events, whole, end in zip(streams, wholes, ends, strict=True):
-        assert_same(events, whole)
-        assert_same(events_in(end["output"]), whole)
+        if "resume" in FEATURES_ON:
+            assert_same(events, whole)
+            assert_same(events_in(end["output"]), whole)
+        else:
+            assert events[-1]["error"] == failure_of(end)
+            assert events[-1]["error"]["retryable"]
     assert endpoint.wait(unstreamed)["output"][0]["choices"] == wholes[0]["choices"]
     assert diagnosis in endpoint.worker.log.rpartition("The engine is down")[2].partition("\n")[0]
     assert not any(map(is_running, old))
 
 
+@pytest.mark.feature("resume")
 def test_a_stop_string_that_spans_an_out_of_memory_error_is_honoured(endpoint, tmp_path):
     before, after = (endpoint.output(chat(max_tokens=n))["choices"][0]["message"]["content"] for n in (18, 23))
     job = chat(max_tokens=30, stop=after.removeprefix(before))
@@ -109,6 +116,7 @@ def sampled(route, **body):
     return {"openai_route": route, "openai_input": body | {"temperature": 2}}
 
 
+@pytest.mark.feature("resume")
 def test_agents_streams_go_on_from_their_tokens_with_their_ids(endpoint):
     schema = {
         "type": "object",
@@ -168,7 +176,14 @@ def test_a_stream_that_cannot_go_on_fails_as_retryable(endpoint):
     [
         {"structured_outputs": {"json": {"$ref": "#"}}},
         {"structured_outputs": {"grammar": "root ::= root"}},
-        {"structured_outputs": {"grammar": "root ::= s\ns ::= s s | [a-z ]"}, "max_tokens": 4000, "min_tokens": 4000},
+        pytest.param(
+            {
+                "structured_outputs": {"grammar": "root ::= s\ns ::= s s | [a-z ]"},
+                "max_tokens": 4000,
+                "min_tokens": 4000,
+            },
+            marks=pytest.mark.feature("guards"),
+        ),
     ],
 )
 def test_a_grammar_that_is_circular_or_explodes_fails_its_own_request(endpoint, fields):
@@ -177,11 +192,12 @@ def test_a_grammar_that_is_circular_or_explodes_fails_its_own_request(endpoint, 
     assert endpoint.worker.log.count("The engine is down") == downs
 
 
-def test_a_bad_item_is_refused_before_vllm_validates_them_all(endpoint):
+@pytest.mark.parametrize("bad", [{}, pytest.param({"role": "nobody"}, marks=pytest.mark.feature("guards"))])
+def test_a_bad_item_is_refused_before_vllm_validates_them_all(endpoint, bad):
     items = [{"role": "user", "content": "Hi"}] * 20
     body = {"input": items, "max_output_tokens": 1}
     assert endpoint.output({"route": "/v1/responses", "body": body})["usage"]["output_tokens"] == 1
-    failure = endpoint.failure({"route": "/v1/responses", "body": {"input": items + [{}] * 2000}})
+    failure = endpoint.failure({"route": "/v1/responses", "body": {"input": items + [bad] * 2000}})
     assert failure["message"] == "input.20 is not a valid input item."
 
 
@@ -203,15 +219,17 @@ def test_no_job_is_taken_while_the_engine_is_down(endpoint):
 def test_a_poison_job_fails_alone_and_its_words_do_not_steer_the_diagnosis(endpoint):
     good = completion(max_tokens=40)
     expected = endpoint.output(good)["choices"][0]["text"]
-    ids = [endpoint.submit(with_fields(good, stream=bool(number))) for number in range(3)]
+    ids = [endpoint.submit(with_fields(good, stream=bool(number) and "resume" in FEATURES_ON)) for number in range(3)]
     words = "CUDA out of memory. Tried to allocate 1.00 GiB\n  what():  CUDA error: an illegal memory access"
     poison = endpoint.submit(completion(stop=[words], vllm_xargs={"fault": words, "after": 2}))
     failure = failure_of(endpoint.wait(poison))
     assert (failure["code"], failure["retryable"]) == ("engine_dead", False)
     assert failure["message"].startswith("The engine died of ValueError: …")
     assert "CUDA" not in json.dumps(failure)
-    assert endpoint.wait(ids[0])["output"][0]["choices"][0]["text"] == expected
-    assert [text_in(events_in(endpoint.chunks(job_id))) for job_id in ids[1:]] == [expected] * 2
+    outputs = [endpoint.wait(job_id)["output"] for job_id in ids]
+    assert [text_in(events_in(output) if isinstance(output[0], str) else output) for output in outputs] == [
+        expected
+    ] * 3
 
 
 def test_a_long_prefill_and_a_paused_container_are_no_hang(endpoint):
@@ -231,6 +249,19 @@ def test_a_long_prefill_and_a_paused_container_are_no_hang(endpoint):
         process.resume()
     assert endpoint.wait(job_id)["status"] == "COMPLETED"
     assert endpoint.worker.log.count("The engine is down") == downs
+
+
+def test_a_reader_that_stalls_is_no_hang(endpoint, monkeypatch):
+    async def stall_once(request, handler):
+        if "/job-stream/" in request.path and not stalled:
+            stalled.append(request.path)
+            await asyncio.sleep(7)  # the engine is done long before
+        return await handler(request)
+
+    stalled, downs = [], endpoint.worker.log.count("The engine is down")
+    monkeypatch.setattr(endpoint, "interfere", stall_once)
+    assert endpoint.run(completion(stream=True, **LONG))["status"] == "COMPLETED"
+    assert stalled and endpoint.worker.log.count("The engine is down") == downs
 
 
 def test_a_model_worker_in_its_own_process_as_on_several_gpus(one_layer, tmp_path):

@@ -11,45 +11,36 @@ def full(count):
     return slots
 
 
-def test_a_successor_is_fetched_early_but_runs_only_in_a_free_slot():
+def test_a_job_that_is_fetched_ahead_runs_only_in_a_free_slot():
     slots = full(2)
-    assert slots.room() == 0
-    slots.expect_end(0)
-    assert slots.room() == 1
+    assert (slots.room(), slots.room(ahead=1)) == (0, 1)
     turn = slots.add("next")
-    assert (slots.room(), turn.is_set()) == (0, False)
-    slots.free(0)
+    assert (slots.room(ahead=1), turn.is_set()) == (0, False)
+    slots.free(0, now_s=0)
     assert (slots.room(), turn.is_set()) == (0, True)
 
 
-def test_no_job_is_fetched_for_an_end_that_a_crash_has_put_off():
-    slots = full(2)
-    slots.expect_end(0)
-    slots.expect_no_ends()
-    assert slots.room() == 0
+def test_as_many_are_fetched_ahead_as_were_lately_answered_in_a_round_trip():
+    slots = full(128)
+    for job in range(100):
+        slots.free(job, now_s=job / 100)
+    assert slots.answers_per_round_trip(0.05, now_s=0.995) == 5
+    assert slots.answers_per_round_trip(0.005, now_s=0.995) == 0  # its jobs are long
+    assert slots.answers_per_round_trip(0.05, now_s=2) == 0
 
 
 def test_the_heartbeat_stays_short_enough():
-    slots = full(128)
-    for job in range(128):
-        slots.expect_end(job)
-    assert slots.room() == 64
+    assert full(128).room(ahead=128) == 64
 
 
-@given(
-    st.integers(1, 4), st.lists(st.tuples(st.sampled_from(["take", "notice", "answer", "leave"]), st.integers(0, 9)))
-)
-def test_fuzz_never_too_many_run_and_none_waits_without_a_slot_in_sight(count, steps):
-    slots, turns, noticed, answered = Slots(lambda: count, lambda: None), {}, set(), set()
-    running = []
+@given(st.integers(1, 4), st.lists(st.tuples(st.sampled_from(["take", "answer", "leave"]), st.integers(0, 9))))
+def test_fuzz_never_too_many_run_or_wait(count, steps):
+    slots, turns, answered, running = Slots(lambda: count, lambda: None), {}, set(), []
     for number, (step, pick) in enumerate(steps):
-        if step == "take" and slots.room() > 0:
+        if step == "take" and slots.room(ahead=pick) > 0:
             turns[number] = slots.add(number)
-        elif step == "notice" and running:
-            slots.expect_end(job := running[pick % len(running)])
-            noticed.add(job)
         elif step == "answer" and running:
-            slots.free(job := running[pick % len(running)])
+            slots.free(job := running[pick % len(running)], now_s=number)
             answered.add(job)
         elif step == "leave" and turns:
             slots.remove(job := list(turns)[pick % len(turns)])
@@ -58,4 +49,4 @@ def test_fuzz_never_too_many_run_and_none_waits_without_a_slot_in_sight(count, s
         waiting = [job for job, turn in turns.items() if not turn.is_set()]
         assert len(running) <= count
         assert len(running) == count or not waiting
-        assert len(waiting) <= len(noticed.intersection(running))
+        assert len(waiting) <= count

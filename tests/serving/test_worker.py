@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_worker.engine.process import Facts
+from vllm_worker.engine.engine_process import Facts
 from vllm_worker.serving.worker import concurrency_for
 from vllm_worker.tools.smoke import base_url
 

@@ -2,20 +2,20 @@ import os
 import re
 from dataclasses import replace
 
+import pytest
+
 from tests.support import ROOT
 from tests.support.processes import run
 from vllm_worker.config.schema import Flag
 from vllm_worker.engine.installation import Installation, engine_environment
-from vllm_worker.inside.patches import Patch
+from vllm_worker.inside.features import Hook, StepAsideError
 from vllm_worker.jobs import routes
 from vllm_worker.plan.parsers import HARMLESS_TOOL_PARSERS
 from vllm_worker.tools.check_vllm import flag_breaches
 
 
 def test_the_installed_vllm_has_all_that_the_worker_uses(schema):
-    assert flag_breaches(schema) == []
-    command = Installation.find(os.environ).command("contract", "--model=/model")
-    assert "BREACH" not in run(*command, env=engine_environment({}, schema))
+    assert (flag_breaches(schema), schema.gaps) == ([], ())
 
 
 def test_a_flag_that_went_or_changed_is_a_breach(schema):
@@ -26,15 +26,11 @@ def test_a_flag_that_went_or_changed_is_a_breach(schema):
     ]
 
 
-def test_a_patch_whose_target_has_moved_is_a_breach():
-    sound = Patch("json", "dumps", "json.tool", "a reason", ("obj",))
-    assert list(replace(sound, name="dump").breaches()) == []
-    for moved in (
-        replace(sound, name="gone"),
-        replace(sound, used_in="json.scanner"),
-        replace(sound, name="dump", parameters=("x",)),
-    ):
-        assert len(list(moved.breaches())) == 1
+@pytest.mark.parametrize("hook", [Hook("json", "gone"), Hook("no_such_module", "dumps"), Hook("json", "dumps", ("x",))])
+def test_a_hook_whose_target_has_moved_is_noticed(hook):
+    Hook(("no_such_module", "json"), "dumps", ("obj",)).check()
+    with pytest.raises(StepAsideError):
+        hook.check()
 
 
 def test_every_route_of_vllms_is_served_or_known_to_be_private():

@@ -39,9 +39,8 @@ def test_the_bitsandbytes_plugin_serves_on_this_vllm_and_waits_for_the_download(
     hub.held = {"model.safetensors"}
     env = {"MODEL_NAME": "org/model", "HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path)}
     with deployed(image.env | env | {"LOAD_FORMAT": "bitsandbytes"}) as endpoint:
-        endpoint.worker.wait_for_log("Initializing a V1 LLM engine")
-        core = endpoint.worker.engine_core()
-        wait_until(lambda: core.cpu_percent(1) < 5)
+        (fork_server,) = wait_until(lambda: [p for p in endpoint.worker.family() if "forkserver" in p.cmdline()][:1])
+        wait_until(lambda: all(process.cpu_percent(1) < 5 for process in [fork_server, *fork_server.children()]))
         assert "Initializing model took" not in endpoint.worker.log
         hub.held.clear()
         assert endpoint.output(completion("1, 2, 3, 4, 5,", max_tokens=2))["choices"][0]["text"] == " 6"

@@ -6,6 +6,7 @@ import re
 from builder.generate import generated
 from tests.support import ROOT
 from tests.support.image import form_defaults
+from vllm_worker.config import images
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import SHIPPED_VLLM_VERSION
 from vllm_worker.config.settings import VARIABLES
@@ -13,7 +14,6 @@ from vllm_worker.plan.hardware import POOLS, find_hardware
 
 HUB, TESTS = (json.loads((ROOT / ".runpod" / name).read_text()) for name in ("hub.json", "tests.json"))
 FIELDS = {field["key"]: field["input"] for field in HUB["config"]["env"]}
-CUDA_OF_THE_BASE_IMAGE = {"0.32.0": "13.0"}
 
 
 def test_generated_files_are_current():
@@ -56,4 +56,4 @@ def test_the_image_has_the_tested_vllm_and_the_allowed_cuda(schema):
     (version,) = re.findall(r"ARG VLLM_VERSION=v(\S+)", (ROOT / "Dockerfile").read_text())
     assert version == SHIPPED_VLLM_VERSION == schema.version
     for allowed in (HUB["config"]["allowedCudaVersions"], TESTS["config"]["allowedCudaVersions"]):
-        assert min(allowed) == CUDA_OF_THE_BASE_IMAGE[version]
+        assert min(allowed) == images.DEFAULT.cuda

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.models import TINY, case_for, repo_files, write_files
+from tests.support.models import TINY, repo_files, setup_for, write_files
 from tests.support.processes import cli
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
@@ -108,9 +108,9 @@ def test_an_archive_of_format_1_is_found_though_the_worker_now_chooses_a_tool_pa
     place.parent.mkdir(parents=True)
     with zipfile.ZipFile(place.with_suffix(".zip"), "w") as archive:
         archive.writestr(GRAPH, b"compiled")
-    case = case_for(tmp_path, TINY, 0.1, find_hardware("A40", 1), replace(WITHOUT_ENGINE, version="0.32.0"))
+    setup = setup_for(tmp_path, TINY, 0.1, find_hardware("A40", 1), replace(WITHOUT_ENGINE, version="0.32.0"))
     deployment = read_deployment({"MODEL_NAME": "org/model", "BASE_PATH": str(volume)}, WITHOUT_ENGINE)
     options = {"max_model_len": -1, "tool_call_parser": "hermes", "enable_auto_tool_choice": True}
-    cache = replace(cache_for(Prepared(deployment, case, None, options, "")), root=tmp_path / "disk")
+    cache = replace(cache_for(Prepared(deployment, setup, None, options, "")), root=tmp_path / "disk")
     cache.restore(tmp_path / "modelinfos")
     assert (cache.root / GRAPH).read_bytes() == b"compiled"

@@ -3,7 +3,7 @@ import pytest
 from vllm_worker.failures import Failure
 from vllm_worker.supervision.blame import (
     RestartBudget,
-    Standing,
+    Suspicion,
     Whose,
     a_request_can_cause,
     after_a_death,
@@ -74,15 +74,15 @@ def test_what_a_request_can_cause(cause, can):
     ],
 )
 def test_a_lone_job(causes, has_safer_plan, accused, replays):
-    standing = Standing()
+    suspicion = Suspicion()
     for life, cause in enumerate(causes):
-        (standing,) = after_a_death([standing], cause, life=life, has_safer_plan=has_safer_plan)
-    assert (standing.accused, standing.replays) == (accused, replays)
+        (suspicion,) = after_a_death([suspicion], cause, life=life, has_safer_plan=has_safer_plan)
+    assert (suspicion.accused, suspicion.replays) == (accused, replays)
 
 
 def test_suspects_are_halved_and_newcomers_are_not():
-    after = after_a_death([Standing(1)] * 5 + [Standing()], raised("ValueError"), life=7, has_safer_plan=False)
-    assert [standing.group for standing in after] == [(7, 0)] * 3 + [(7, 4)] * 2 + [None]
+    after = after_a_death([Suspicion(1)] * 5 + [Suspicion()], raised("ValueError"), life=7, has_safer_plan=False)
+    assert [suspicion.group for suspicion in after] == [(7, 0)] * 3 + [(7, 3)] * 2 + [None]
 
 
 @pytest.mark.parametrize("serves", [True, False])

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import json
 from collections import Counter, defaultdict
+from dataclasses import replace
 from types import SimpleNamespace
 
 import aiohttp
@@ -19,7 +20,7 @@ from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
 from vllm_worker.config.settings import Settings
 from vllm_worker.engine import protocol
-from vllm_worker.engine.process import Facts
+from vllm_worker.engine.protocol import Facts
 from vllm_worker.failures import Failure
 from vllm_worker.jobs.sse import Event
 from vllm_worker.serving import queue
@@ -39,15 +40,16 @@ STREAM_TOKENS = 3
 
 
 class ScriptedEngine:
-    facts = Facts(max_model_len=2048, max_num_seqs=8, kv_tokens=10**5, generates=True)
+    facts = Facts(max_model_len=2048, max_num_seqs=8, kv_tokens=10**5, generates=True, features=("resume",))
     passed_trial, parses_reasoning, takes_tools = True, False, True
     gpu, adapter_store = "A40", None
 
-    def __init__(self, world, caution):
+    def __init__(self, world, precautions):
         self.deployment = read_deployment({"MODEL_NAME": "org/m"}, WITHOUT_ENGINE)
-        self.world, self.client, self.caution = world, self, caution
+        self.world, self.client, self.precautions = world, self, precautions
+        if precautions.is_plain:
+            self.facts = replace(self.facts, features=())
         self.down, self.cause, self.running = asyncio.Event(), None, {}
-        self.on_endings = []
 
     def die(self, failure):
         self.cause = self.cause or failure
@@ -63,7 +65,7 @@ class ScriptedEngine:
             self.die(self.world.sickness)
         elif name.startswith("poison"):
             self.die(self.world.poison)
-        elif name.startswith("large") and self.caution.rung < 2:
+        elif name.startswith("large") and self.precautions.rung < 2:
             self.die(OOM)
         if not self.down.is_set():
             await self.running[name].wait()
@@ -71,19 +73,15 @@ class ScriptedEngine:
         if self.down.is_set():
             raise aiohttp.ServerDisconnectedError
 
-    @contextlib.contextmanager
-    def notice(self, seconds, on_ending):
-        self.on_endings.append(on_ending)
-        yield {}
-
     @contextlib.asynccontextmanager
     async def request(self, route, body, headers=None, envelope=None):
         name = body["prompt"]
         self.world.attempts[name] += 1
         self.running[name] = asyncio.Event()
         try:
-            if envelope:
-                content = SimpleNamespace(readany=self.stream(name, list(envelope[protocol.TAPE])).__anext__)
+            if body["stream"]:
+                tape = list(envelope[protocol.TAPE]) if envelope else []
+                content = SimpleNamespace(readany=self.stream(name, tape).__anext__)
                 yield SimpleNamespace(ok=True, content=content, read=lambda: asyncio.sleep(0))
             else:
                 await self.step(name)
@@ -97,10 +95,10 @@ class ScriptedEngine:
             new = []
             if position == len(tape):
                 await self.step(name)
-                tape += (new := [[0, 0, [1000 * position + len(self.world.cautions)], None, None]])
+                tape += (new := [[0, 0, [1000 * position + len(self.world.all_precautions)], None, None]])
             choice = {"index": 0, "text": f"{tape[position][2][0]} "}
             news = Event({protocol.TAPE: new, protocol.PROMPT_TOKENS: 1}, protocol.TAPE)
-            yield news.encode() + Event({"id": f"id-{len(self.world.cautions)}", "choices": [choice]}).encode()
+            yield news.encode() + Event({"id": f"id-{len(self.world.all_precautions)}", "choices": [choice]}).encode()
         yield Event(None).encode()
 
     async def watch(self, has_work):
@@ -122,13 +120,13 @@ class World:
     def __init__(self, poison=OOM, sickness=None, **fields):
         self.settings = Settings(**{"max_concurrency": CONCURRENCY, "shutdown_grace_period": 0} | fields)
         self.poison, self.sickness, self.chunks, self.rounds = poison, sickness, defaultdict(list), 0
-        self.engine, self.start_faults, self.cautions = None, [], []
+        self.engine, self.start_faults, self.all_precautions = None, [], []
         self.queued, self.stops = asyncio.Queue(), asyncio.Queue()
         self.names, self.taken, self.held, self.cancelled = [], set(), set(), set()
         self.attempts, self.ends = Counter(), defaultdict(list)
         self.worker = Worker(Supervisor(self, self.settings), self.settings)
 
-    async def prepare(self): ...
+    async def prepare(self, precautions): ...
 
     async def close(self): ...
 
@@ -137,13 +135,13 @@ class World:
     async def post_chunk(self, job_id, body):
         self.chunks[job_id].append(json.loads(body)["output"])
 
-    async def launch(self, caution):
+    async def launch(self, precautions):
         assert self.engine is None or self.engine.down.is_set()
-        self.cautions.append(caution)
+        self.all_precautions.append(precautions)
         await turns(5)
         if self.start_faults:
             raise self.start_faults.pop(0)
-        self.engine = ScriptedEngine(self, caution)
+        self.engine = ScriptedEngine(self, precautions)
         return self.engine
 
     async def take(self, count):
@@ -173,8 +171,6 @@ class World:
                 self.queued.put_nowait(self.names[-1])
             case "answer" if self.engine and self.engine.running:
                 next(iter(self.engine.running.values())).set()
-            case "announce an end" if self.engine and self.engine.on_endings and not self.engine.down.is_set():
-                self.engine.on_endings.pop()()
             case "cancel" if self.held:
                 self.cancelled.add(min(self.held))
                 self.stops.put_nowait(min(self.held))
@@ -258,7 +254,7 @@ JOBS = ["good", "stream"] * 3
 @given(
     scripts(
         *JOBS,
-        *["answer", "announce an end"] * 4,
+        *["answer"] * 4,
         "poison",
         "poison stream",
         "cancel",
@@ -302,9 +298,7 @@ def test_fuzz_poison_jobs_fail_alone_and_the_rest_are_served(parts, kind, poison
 
 
 @MORE
-@given(
-    scripts(*JOBS, "answer", "announce an end"), st.sampled_from(DEATHS), scripts(*JOBS, "answer", "announce an end")
-)
+@given(scripts(*JOBS, "answer"), st.sampled_from(DEATHS), scripts(*JOBS, "answer"))
 def test_fuzz_one_death_costs_no_job(before, death, after):
     world = played([*before, (death, 0), *after])
     for name in world.names:
@@ -316,7 +310,7 @@ def test_fuzz_a_sick_host_soon_exits(before, sickness, concurrency):
     world = played([*before, (sickness, 0), *[("good", 0)] * 200], max_concurrency=concurrency)
     blamed = [name for name in world.taken if (failure := world.failure(name)) and not failure["retryable"]]
     assert world.worker.supervisor.state is State.STOPPED
-    assert len(world.cautions) < 30
+    assert len(world.all_precautions) < 30
     # If its trial passes, and no other job is at hand, a sick host does look like a few poison jobs in a row.
     assert len(blamed) <= (5 if sickness[1] is ILLEGAL_ACCESS else 0)
 
@@ -327,12 +321,12 @@ def test_no_job_is_blamed_while_the_others_die_too():
 
 
 def test_an_oom_is_blamed_only_once_the_ladder_is_spent_and_leaves_no_slower_plan():
-    assert [caution.rung for caution in played([("poison", 0)]).cautions] == [0, 1, 2, 3, 0]
+    assert [precautions.rung for precautions in played([("poison", 0)]).all_precautions] == [0, 1, 2, 3, 0]
 
 
 def test_lone_jobs_that_only_the_second_rung_cures_are_cured():
     world = played([("large", 0)] * 3, max_concurrency=1)
-    assert [caution.rung for caution in world.cautions] == [0, 1, 2]
+    assert [precautions.rung for precautions in world.all_precautions] == [0, 1, 2]
     assert [world.failure(name) for name in world.names] == [None] * 3
 
 
@@ -345,7 +339,7 @@ def test_two_unrelated_deaths_halve_the_suspects():
 def test_a_poison_job_among_32_takes_few_restarts_and_other_jobs_go_on():
     world = played([*[("good", 0)] * 31, ("poison", 0)], poison=BUG, max_concurrency=32)
     assert [name for name in world.names if world.failure(name)] == ["poison-31"]
-    assert len(world.cautions) <= 1 + 2 + 5
+    assert len(world.all_precautions) <= 1 + 2 + 5
 
 
 def test_when_the_budget_is_spent_held_jobs_fail_as_retryable_and_the_worker_ends():
@@ -356,13 +350,13 @@ def test_when_the_budget_is_spent_held_jobs_fail_as_retryable_and_the_worker_end
 
 def test_a_kill_during_a_restart_does_not_lose_the_fork():
     world = played([("good", 40), (("fail to start", KILLED), 0), (("die", KILLED), 0)])
-    assert [caution.spawn for caution in world.cautions] == [False] * 3
+    assert [precautions.spawn for precautions in world.all_precautions] == [False] * 3
     world.assert_answered("good-0")
 
 
 def test_an_oom_at_every_start_climbs_the_ladder_and_is_then_final():
     world = played([(BAD_STARTS[0], 0)] * 10 + [("good", 0)])
-    assert [caution.rung for caution in world.cautions] == [0, 1, 2, 3]
+    assert [precautions.rung for precautions in world.all_precautions] == [0, 1, 2, 3]
     assert (world.failure("good-0")["code"], world.failure("good-0")["retryable"]) == ("gpu_out_of_memory", False)
 
 
@@ -384,3 +378,19 @@ async def test_a_fault_that_can_pass_is_looked_at_again():
             await asyncio.sleep(0.01)
     task.cancel()
     assert (states, running.failure) == ([State.REFUSING, State.STARTING, State.READY], None)
+
+
+def test_a_death_inside_a_feature_drops_them_all_and_costs_only_streams_under_way():
+    in_resume = replace(BUG, details=BUG.details | {"feature": "resume"})
+    steps = [("stream", 0), ("good", 99), ("answer", 99), ("stream", 99), (("die", in_resume), 0)]
+    world = played(steps)
+    assert [each.is_plain for each in world.all_precautions] == [False, True]
+    assert world.failure("stream-0")["retryable"] is True
+    world.assert_answered("good-1")
+    world.assert_answered("stream-2")
+
+
+def test_restarts_that_keep_failing_are_tried_on_plain_vllm():
+    world = played([("good", 40), *[(("fail to start", BUG), 0)] * 2, (("die", KILLED), 0)])
+    assert [each.is_plain for each in world.all_precautions] == [False, False, False, True]
+    world.assert_answered("good-0")

@@ -1,4 +1,20 @@
+import os
 from pathlib import Path
+
+from vllm_worker.config.features import parse_features
 
 ROOT = Path(__file__).parents[2]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FEATURES_ON = parse_features(os.environ.get("ENGINE_FEATURES", "all"))
+CUDA_FEATURES = [
+    "evidence",
+    "prebuilt_kernels",
+    "fork",
+    "cuda_start",
+    "early_setup",
+    "kv_size",
+    "guards",
+    "pacing",
+    "resume",
+]
+CPU_FEATURES = ["evidence", "fork", "cpu_start", "early_setup", "guards", "pacing", "resume"]

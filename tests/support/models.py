@@ -11,7 +11,7 @@ from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
 from vllm_worker.model.parts import find_parts
 from vllm_worker.plan.hardware import Card, empty_cards
-from vllm_worker.plan.setup import Case
+from vllm_worker.plan.setup import Setup
 from vllm_worker.units import GIB
 
 
@@ -81,11 +81,11 @@ def card(size_gib, count=1, capability=8.6):
     return empty_cards(Card("GPU", size_gib, capability), count)
 
 
-def case_for(folder, config, checkpoint_gib, hardware, schema=WITHOUT_ENGINE, **env):
+def setup_for(folder, config, checkpoint_gib, hardware, schema=WITHOUT_ENGINE, **env):
     (folder / "config.json").write_text(json.dumps(config))
     deployment = read_deployment({"MODEL_NAME": str(folder)} | env, schema)
     parts = find_parts(deployment, planning_only=True, size_bytes=int(checkpoint_gib * GIB))
-    return Case.of(deployment, parts.metadata, hardware, schema)
+    return Setup.of(deployment, parts.metadata, hardware, schema)
 
 
 def varied_model(folder):

@@ -2,9 +2,13 @@
 
 import functools
 import json
+import math
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
+
+from vllm_worker.config import images
 
 FlagKind = Literal["switch", "bool", "int", "float", "json", "list", "repeated", "text"]
 
@@ -35,6 +39,7 @@ class Schema:
     template_folders: tuple[Path, ...] = ()
     reasoning_tokens: dict[str, list[str]] = field(default_factory=dict)  # what a parser needs in the vocabulary
     is_elsewhere: bool = False  # it stands for the image, whose files are not on this machine
+    gaps: tuple[str, ...] = ()  # what the worker does without on this vLLM, as sentences
 
     @functools.cached_property
     def spellings(self) -> dict[str, tuple[str, bool]]:
@@ -58,7 +63,7 @@ class Schema:
     @property
     def sizes_cache_after_warmup(self) -> bool:
         """From 0.35 on, vLLM takes the whole GPU by default and keeps a margin of its own."""
-        return self.device == "cuda" and tuple(int(part) for part in self.version.split(".")[:2]) >= (0, 35)
+        return self.device == "cuda" and _release_of(self.version) >= (0, 35)
 
 
 def parse_schema(text: str) -> Schema:
@@ -73,8 +78,17 @@ def parse_schema(text: str) -> Schema:
         template_folders=tuple(map(Path, dump.get("template_folders", ()))),
         reasoning_tokens=dump.get("reasoning_tokens", {}),
         request_fields={route: frozenset(fields) for route, fields in dump["request_fields"].items()},
+        gaps=tuple(dump.get("gaps", ())),
         **names,
     )
+
+
+def _release_of(version: str) -> tuple[float, ...]:
+    """A build from source with no tag in reach calls itself dev, or 0.1.devN. It counts as newer than any release."""
+    numbers = re.match(r"v?(\d+)\.(\d+)", version)
+    if numbers is None or re.match(r"0\.[01]\.(\d+\.)?dev", version):
+        return (math.inf,)
+    return int(numbers[1]), int(numbers[2])
 
 
 def _flags(dump: dict[str, Any]) -> dict[str, Flag]:
@@ -84,8 +98,7 @@ def _flags(dump: dict[str, Any]) -> dict[str, Flag]:
     }
 
 
-SHIPPED_VLLM_VERSION = "0.32.0"
-SHIPPED_FLAGS_FILE = Path(__file__).with_name("shipped_flags.json")  # written by `make generate`
+SHIPPED_VLLM_VERSION = images.DEFAULT.vllm
 
 # The flags that the worker itself reads or sets, which `check-vllm` looks for in a new release.
 _FLAGS_WE_USE: dict[FlagKind, str] = {
@@ -115,6 +128,6 @@ WITHOUT_ENGINE = Schema(
 
 
 @functools.cache
-def shipped_schema() -> Schema:
-    """The flags of the image's vLLM, for where none is installed."""
-    return replace(WITHOUT_ENGINE, flags=_flags(json.loads(SHIPPED_FLAGS_FILE.read_text())))
+def shipped_schema(image: images.Image = images.DEFAULT) -> Schema:
+    """Returns the flags of an image's vLLM, for where that is not installed."""
+    return replace(WITHOUT_ENGINE, version=image.vllm, flags=_flags(image.flags))

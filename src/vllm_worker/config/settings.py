@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from vllm_worker.config.features import parse_features
 from vllm_worker.config.values import parse_bool, parse_choice, parse_float, parse_int, parse_keys
 from vllm_worker.failures import Problem, quoted
 
@@ -103,8 +104,11 @@ class Settings(BaseSettings):
 
     log_format: Literal["text", "json"] = _setting("text", "json makes every line of the log one object.")
     engine_python: str | None = _setting(None, "The interpreter that has vLLM. Unset, the worker finds it.")
+    engine_features: str = _setting(
+        "all", "What the worker adds inside vLLM: all, none for plain vLLM, names between commas, or -name to drop one."
+    )
     engine_start_method: Literal["fork", "spawn"] = _setting(
-        "fork", "fork imports vLLM once and falls back to spawn by itself; spawn imports it in every process."
+        "fork", "spawn drops the feature fork, so that every process imports vLLM by itself."
     )
     baked_model_dir: Path = _setting(
         Path("/baked-model"), "Where vllm-worker bake puts a model, and where it is sought."
@@ -113,6 +117,18 @@ class Settings(BaseSettings):
     @property
     def api_keys(self) -> list[str]:
         return parse_keys(self.api_key.get_secret_value()) if self.api_key else []
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """Those that are asked for. The engine reports which of them are on."""
+        asked = parse_features(self.engine_features)
+        return tuple(name for name in asked if name != "fork" or self.engine_start_method == "fork")
+
+    @field_validator("engine_features")
+    @classmethod
+    def _check_features(cls, text: str) -> str:
+        parse_features(text)
+        return text
 
     @classmethod
     def settings_customise_sources(

@@ -41,7 +41,13 @@ def tidy(environ: Mapping[str, str]) -> dict[str, str]:
     """Upper-case names and bare values, without the unset ones. An exact name wins over a respelled one."""
     by_exactness = sorted(environ.items(), key=lambda item: item[0] == variable_name(item[0]))
     pairs = ((variable_name(name), unquote(value)) for name, value in by_exactness)
-    return {name: value for name, value in pairs if value.lower() not in _UNSET}
+    return {name: value for name, value in pairs if _is_set(name, value)}
+
+
+def _is_set(name: str, value: str) -> bool:
+    if name == "ENGINE_FEATURES" and value.lower() == "none":  # here it is a choice
+        return True
+    return value.lower() not in _UNSET
 
 
 def parse_bool(text: str) -> bool:

@@ -2,15 +2,16 @@
 
 import re
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NotRequired, TypedDict
 
+from vllm_worker.config.features import FEATURES
 from vllm_worker.diagnosis import remedies, rules, wording
 from vllm_worker.diagnosis.pasted_log import by_rule
-from vllm_worker.diagnosis.remedies import Options, Remedy
+from vllm_worker.diagnosis.remedies import CurrentSettings, Options, Remedy
 from vllm_worker.diagnosis.wording import failure_of, quoting
-from vllm_worker.failures import CODES, Failure, Fault
+from vllm_worker.failures import CODES, Code, Failure, Fault
 
 # Only these come from torch, CUDA or the system. A ValueError and its like can hold a request's words.
 _SYSTEM_ERRORS = {"RuntimeError", "MemoryError", "OSError"}
@@ -18,6 +19,10 @@ _NATIVE_LINE = re.compile(
     r"^(?: +what\(\): +(?:\[[^\]]*\] *)*(?:Process group watchdog thread terminated with exception: )?"
     r"|terminate called after throwing an instance of ')(?:\[[^\]]*\] *)*(.*)"
 )
+_TRACEBACK = "Traceback (most recent call last):"
+_FRAME = re.compile(r'\s+File "(?P<file>.*)", line \d+, in (?P<function>.*)')
+_FILE_OF_A_FEATURE = re.compile(rf"vllm_worker/inside/({'|'.join(FEATURES)})\.py$")
+_NEXT_IN_THE_CHAIN = ("The above exception was the direct cause", "During handling of the above exception")
 
 
 class Link(TypedDict):
@@ -27,10 +32,11 @@ class Link(TypedDict):
 
 
 class Raised(TypedDict):
-    """A fatal exception, as child/evidence.py wrote it."""
+    """A fatal exception, as inside/features.py describes it."""
 
     chain: list[Link]  # it, and then its causes
     functions: list[str]
+    features: NotRequired[list[str]]  # those whose code it passed through, the innermost last
 
 
 @dataclass(frozen=True)
@@ -44,31 +50,70 @@ class Evidence:
     requests: Sequence[Any] | None = None  # in flight. Without them, nothing that a serving engine said is quoted
 
 
-def diagnose_death(evidence: Evidence, options: Options) -> Failure:
-    found = (_while_serving if evidence.was_ready else _while_starting)(evidence, options)
-    if found is None or found.code == "engine_dead":
+def diagnose_death(evidence: Evidence, options: Options | CurrentSettings) -> Failure:
+    now = CurrentSettings.of(options)
+    found = _while_serving(evidence, now) if evidence.was_ready else _while_starting(evidence, now)
+    if found is None or found.code == Code.ENGINE_DEAD:
         # SIGKILL alone proves nothing.
-        found = failure_of(rules.HOST_OOM, options) if evidence.oom_killed else _plain_death(evidence, options)
-    if not evidence.was_ready and evidence.phase and found.code == "engine_dead":
+        found = failure_of(rules.HOST_OOM, now) if evidence.oom_killed else _plain_death(evidence, now)
+    if not evidence.was_ready and evidence.phase and found.code == Code.ENGINE_DEAD:
         found = replace(found, details=found.details | {"phase": evidence.phase})
+    if evidence.was_ready and evidence.errors and evidence.errors[0].get("features"):
+        found = replace(found, details=found.details | {"feature": evidence.errors[0]["features"][-1]})
     first = _first_exception(evidence)
     return quoting(found, first["types"][0], _quote(first, evidence)) if first else found
 
 
-def hung(silent_s: float, options: Options, *, was_stopped: bool = False) -> Failure:
+def read_traceback(lines: list[str], *, was_ready: bool) -> Raised | None:
+    """Reads a fatal record of vLLM's log, for an engine that does not report its exceptions itself."""
+    chain: list[Link] = []
+    frames: list[re.Match[str]] = []
+    source: list[str] = []  # of the innermost frame
+    state = "between"
+    for line in lines:
+        frame = _FRAME.match(line)
+        if state == "between" and line == _TRACEBACK:
+            state = "frames"
+        elif state == "frames" and frame:
+            frames.append(frame)
+            source = []
+        elif state == "frames" and line.startswith(" "):
+            source.append(line)
+        elif state == "frames":
+            name, _, message = line.partition(": ")
+            chain.insert(0, {"types": _types_of(name), "message": message, "literals": " ".join(source)})
+            state = "message"
+        elif state == "message" and line.startswith(_NEXT_IN_THE_CHAIN):
+            if was_ready:  # a request's words in the message can look like the rest of a chain
+                break
+            state = "between"
+        elif state == "message":
+            chain[0]["message"] += f"\n{line}"
+    features = [name for frame in frames for name in _FILE_OF_A_FEATURE.findall(frame["file"])]
+    functions = [frame["function"] for frame in frames]
+    return {"chain": chain, "functions": functions, "features": features} if chain else None
+
+
+def _types_of(name: str) -> list[str]:
+    """A log does not give the bases. torch's and Triton's own errors are RuntimeErrors."""
+    module, _, kind = name.rpartition(".")
+    return [kind, "RuntimeError"] if module.startswith(("torch", "triton")) else [kind]
+
+
+def hung(silent_s: float, options: Options | CurrentSettings, *, was_stopped: bool = False) -> Failure:
     details = {"stalled_s": f"{silent_s:g}", "signal": "SIGSTOP" if was_stopped else None}
-    failure = failure_of(rules.HUNG, options, details)
+    failure = failure_of(rules.HUNG, CurrentSettings.of(options), details)
     failure.message = f"The engine had work but took no step for {silent_s:g} s (ENGINE_STALL_TIMEOUT)."
     return failure
 
 
-def fix_for_a_stalled_start(options: Options, ran_out_of_time: bool) -> str:
+def fix_for_a_stalled_start(now: CurrentSettings, ran_out_of_time: bool) -> str:
     longer = Remedy("raise VLLM_STARTUP_TIMEOUT if this phase is merely slow", lambda _: ran_out_of_time)
-    return f"Retry. {remedies.advice((longer, remedies.NO_P2P, Remedy('choose another GPU type')), options)}"
+    return f"Retry. {remedies.advice((longer, remedies.NO_P2P, Remedy('choose another GPU type')), now)}"
 
 
 def _first_exception(evidence: Evidence) -> Link | None:
-    """Not vLLM's reports that the engine has died, which come later and say nothing."""
+    """Passes over vLLM's reports that the engine has died, which come later and say nothing."""
     links = (error["chain"][0] for error in evidence.errors)
     return next((link for link in links if not _is_aftermath(link, evidence.was_ready)), None)
 
@@ -87,50 +132,45 @@ def _quote(link: Link, evidence: Evidence) -> str:
     return wording.without_requests(link["message"], link.get("literals", ""), evidence.requests)
 
 
-def _while_starting(evidence: Evidence, options: Options) -> Failure | None:
+def _while_starting(evidence: Evidence, now: CurrentSettings) -> Failure | None:
     """No request has reached the engine yet, so all of its words can be trusted."""
     recorded = [
         " ".join([*error["functions"], *(f"{link['types'][0]}: {link['message']}" for link in error["chain"])])
         for error in evidence.errors
     ]
     errors_only = "\n".join(line for line in evidence.output if not re.search(r"\b(INFO|WARNING|DEBUG)\b", line))
-    found = (by_rule(text, options) for text in (*recorded, errors_only))
-    return next((failure for failure in found if failure and failure.code != "engine_dead"), None)
+    found = (by_rule(text, now) for text in (*recorded, errors_only))
+    return next((failure for failure in found if failure and failure.code != Code.ENGINE_DEAD), None)
 
 
-def _while_serving(evidence: Evidence, options: Options) -> Failure | None:
+def _while_serving(evidence: Evidence, now: CurrentSettings) -> Failure | None:
     """Requests can put any words into the log. Only an exception's type, and how its message begins, count here."""
     messages = []
     for link in evidence.errors[0]["chain"] if evidence.errors else ():
         if "OutOfMemoryError" in link["types"] and "RuntimeError" in link["types"]:
-            return failure_of(rules.GPU_OOM, options, text=link["message"])
+            return failure_of(rules.GPU_OOM, now, text=link["message"])
         if "MemoryError" in link["types"]:
-            return failure_of(rules.HOST_OOM, options)
+            return failure_of(rules.HOST_OOM, now)
         if _SYSTEM_ERRORS.intersection(link["types"]):
             messages.append(link["message"])
     if -signal.SIGABRT in evidence.exit_codes or not messages:
-        messages += [native[1] for line in evidence.output if (native := _NATIVE_LINE.match(line))]
-    return _match_beginnings(messages, options)
+        messages += [words for line in evidence.output for words in _NATIVE_LINE.findall(line)]
+    for message in messages:
+        for rule in rules.RULES:
+            if CODES[rule.code].fault is Fault.ENGINE and rule.pattern.match(message):
+                return failure_of(rule, now, text=message)
+    return None
 
 
-def _match_beginnings(messages: Iterable[str], options: Options) -> Failure | None:
-    engine_rules = [rule for rule in rules.RULES if CODES[rule.code].fault is Fault.ENGINE]
-    matches = ((rule, message) for message in messages for rule in engine_rules if rule.pattern.match(message))
-    return next((failure_of(rule, options, text=message) for rule, message in matches), None)
-
-
-def _plain_death(evidence: Evidence, options: Options) -> Failure:
+def _plain_death(evidence: Evidence, now: CurrentSettings) -> Failure:
+    death = failure_of(rules.DEAD, now)
+    if _first_exception(evidence) or not evidence.exit_codes:
+        return death
     signals = [_signal_name(-code) for code in evidence.exit_codes if code < 0]
-    details: dict[str, Any]
-    if _first_exception(evidence):
-        how, details = "", {}
-    elif signals:
-        how, details = f" of {signals[0]}", {"signal": signals[0]}
-    elif evidence.exit_codes:
-        how, details = f" with exit code {evidence.exit_codes[0]}", {"exit_code": evidence.exit_codes[0]}
-    else:
-        how, details = "", {}
-    return replace(failure_of(rules.DEAD, options), message=rules.DEAD.message.format(how=how), details=details)
+    if signals:
+        return replace(death, message=f"The engine died of {signals[0]}.", details={"signal": signals[0]})
+    exit_code = evidence.exit_codes[0]
+    return replace(death, message=f"The engine died with exit code {exit_code}.", details={"exit_code": exit_code})
 
 
 def _signal_name(number: int) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_worker.diagnosis import rules
-from vllm_worker.diagnosis.remedies import Options
+from vllm_worker.diagnosis.remedies import CurrentSettings, Options
 from vllm_worker.diagnosis.wording import failure_of, lasting_exception, one_line, quoting
-from vllm_worker.failures import CODES, Failure
+from vllm_worker.failures import CODES, Code, Failure
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LOG_PREFIX = re.compile(
@@ -44,45 +44,58 @@ _MAY_MATTER = re.compile(r"rror|ERROR|xception|emory|ailed|illed|ault|died|CUDA|
 
 
 def diagnose_log(text: str, options: Options | None = None) -> Failure | None:
-    text = _COLOUR.sub("", "\n".join(_messages(text)) if text.lstrip().startswith(("{", "[")) else text)
-    if verdicts := _OWN_VERDICT.findall(text):
-        return Failure(*verdicts[-1])
-    known = _options_in(text) if options is None else options
+    if text.lstrip().startswith(("{", "[")):
+        text = "\n".join(_messages(text))
+    text = _COLOUR.sub("", text)
+    verdicts = _OWN_VERDICT.findall(text)
+    if verdicts:
+        code, message, fix = verdicts[-1]
+        return Failure(Code(code), message, fix)
+    now = CurrentSettings.of(_options_in(text) if options is None else options)
     for name in set(_NAMES_THE_MODEL.findall(text[:_MOST_CHARACTERS])):
-        text = text.replace(name, "MODEL") if by_rule(name, {}) else text
+        if by_rule(name, now):  # a model's name can read like an error
+            text = text.replace(name, "MODEL")
     lines, warnings = _telling_lines(text)
     first = _first_exception(lines)
-    found = by_rule(" ".join(lines), known) or (None if first else by_rule(" ".join(warnings), known))
+    found = by_rule(" ".join(lines), now)
     if first is None:
-        return found
+        return found or by_rule(" ".join(warnings), now)
     exception, message, phase = first
-    if found and found.code != "engine_dead":
+    if found and found.code != Code.ENGINE_DEAD:
         return quoting(found, exception, message)
     if _HAS_SERVED.search(text):
-        return quoting(failure_of(rules.DEAD, known), exception, message)
+        return quoting(failure_of(rules.DEAD, now), exception, message)
     return lasting_exception(exception, message, phase)
 
 
-def by_rule(text: str, options: Options) -> Failure | None:
+def by_rule(text: str, now: CurrentSettings) -> Failure | None:
     joined = " ".join(text.split())  # people paste messages that their terminal wrapped
     for rule in rules.RULES:
-        if found := rule.pattern.search(joined):
-            before, after = joined[max(0, found.start() - 3000) : found.start()], joined[found.start() :][:1500]
-            loading = rule is rules.GPU_OOM and _LOADS_WEIGHTS.search(before + after[:60])
-            return failure_of(rules.WEIGHTS_OOM if loading else rule, options, found.groupdict(), after)
+        found = rule.pattern.search(joined)
+        if found is None:
+            continue
+        before = joined[max(0, found.start() - 3000) : found.start()]
+        after = joined[found.start() :][:1500]
+        is_of_the_weights = rule is rules.GPU_OOM and _LOADS_WEIGHTS.search(before + after[:60])
+        return failure_of(rules.WEIGHTS_OOM if is_of_the_weights else rule, now, found.groupdict(), after)
     return None
 
 
 def _messages(export: str) -> Iterator[str]:
-    """Of a JSON export: one document, or an object on each line."""
+    """Yields the lines of a JSON export, which is one document, or an object on each line."""
     try:
         documents = [json.loads(export)]
     except (ValueError, RecursionError):
         documents = [_json_or_text(line) for line in export.splitlines()]
     while documents:
-        yield from (text for document in documents if (text := _message_of(document)) is not None)
-        holders = (document for document in documents if _message_of(document) is None)
-        documents = [item for holder in holders for item in _items_of(holder)]
+        nested = []
+        for document in documents:
+            text = _message_of(document)
+            if text is None:
+                nested += _items_of(document)
+            else:
+                yield text
+        documents = nested
 
 
 def _json_or_text(line: str) -> Any:
@@ -108,7 +121,7 @@ def _items_of(holder: Any) -> list[Any]:
 
 
 def _telling_lines(text: str) -> tuple[list[str], list[str]]:
-    """Without their prefixes, chatter and quoted requests; the warnings apart. Of very many, the likeliest."""
+    """Returns the warnings apart from the other lines, with no prefixes, chatter or quoted requests."""
     lines = [line[:_LONGEST_LINE] for line in text.splitlines() if not _IS_CHATTER.search(line, 0, 300)]
     if sum(map(len, lines)) > _MOST_CHARACTERS:
         lines = list({re.sub(r"\d+", "", line): line for line in lines if _MAY_MATTER.search(line)}.values())
@@ -120,19 +133,21 @@ def _telling_lines(text: str) -> tuple[list[str], list[str]]:
 
 
 def _first_exception(lines: list[str]) -> tuple[str, str, str | None] | None:
-    """Its type, its message and the phase. vLLM's reports that the engine has died come later, and say nothing."""
+    """Returns its type, its message and the phase. vLLM's later reports that the engine has died say nothing."""
     for number, line in enumerate(lines):
-        if tool := _FAILED_TOOL.match(line):
+        tool = _FAILED_TOOL.match(line)
+        if tool:
             program, _, complaint = one_line(tool[0]).partition(": ")
             return program, complaint, "compile"
-        if (found := _EXCEPTION.search(line)) and not rules.DEAD.pattern.search(line) and not line.startswith("   "):
+        found = _EXCEPTION.search(line)
+        if found and not rules.DEAD.pattern.search(line) and not line.startswith("   "):
             is_loading = _LOADS_WEIGHTS.search(" ".join(lines[max(0, number - 40) : number]))
             return found[1], one_line(found[2] or found[3] or ""), "weights" if is_loading else None
     return None
 
 
 def _options_in(text: str) -> Options:
-    """As far as vLLM's own lines about its settings give them."""
+    """Returns the options that vLLM's own lines about its settings give."""
     options: dict[str, Any] = {}
     for name, value in _OPTION.findall(text[:_MOST_CHARACTERS]):
         is_a_name = name in ("quantization", "kv_cache_dtype")

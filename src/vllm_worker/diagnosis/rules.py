@@ -7,33 +7,35 @@ exception's message begins. Named groups become details, and can be used in the 
 import re
 from dataclasses import dataclass
 
+from vllm_worker.config.images import NEWER_IMAGE
 from vllm_worker.diagnosis import remedies as can
 from vllm_worker.diagnosis.remedies import Remedy
+from vllm_worker.failures import Code
 
 
 @dataclass(frozen=True)
 class Rule:
-    code: str
+    code: Code
     pattern: re.Pattern[str]
     message: str
     fix: str
     remedies: tuple[Remedy, ...] = ()  # of which the fix is made, for the settings at hand
 
 
-def _rule(code: str, patterns: list[str], message: str, *fixes: str | Remedy) -> Rule:
+def _rule(code: Code, patterns: list[str], message: str, *fixes: str | Remedy) -> Rule:
     """One sentence, or remedies of which the last always applies."""
     pattern = re.compile("|".join(f"(?:{pattern})" for pattern in patterns), re.IGNORECASE)
     if len(fixes) == 1 and isinstance(fixes[0], str):
         return Rule(code, pattern, message, fixes[0])
     remedies = tuple(Remedy(fix) if isinstance(fix, str) else fix for fix in fixes)
-    return Rule(code, pattern, message, can.advice(remedies, {}), remedies)
+    return Rule(code, pattern, message, can.advice(remedies, can.CurrentSettings()), remedies)
 
 
 _SMALLER = (can.FP8_WEIGHTS, can.FOUR_BITS, can.LARGER_GPU)
-_OTHER_MODEL = "Use an image with a newer vLLM (the build argument VLLM_VERSION), or set MODEL_NAME to another model."
+_OTHER_MODEL = f"Use {NEWER_IMAGE}, or set MODEL_NAME to another model."
 
 GPU_OOM = _rule(
-    "gpu_out_of_memory",
+    Code.GPU_OUT_OF_MEMORY,
     [
         r"(CUDA|HIP|GPU) out of memory",
         r"CUDA (runtime |driver )?error:? (\d+ )?\(?'?out of memory",
@@ -48,13 +50,13 @@ GPU_OOM = _rule(
     can.LARGER_GPU,
 )
 WEIGHTS_OOM = _rule(
-    "gpu_out_of_memory",
+    Code.GPU_OUT_OF_MEMORY,
     [],
     "The GPU ran out of memory while the weights loaded{figures}.",
     *_SMALLER,
 )
 HOST_OOM = _rule(
-    "host_out_of_memory",
+    Code.HOST_OUT_OF_MEMORY,
     [
         r"(Task was killed due to the node running low on memory|\d+ Workers? \(tasks / actors\) killed due to memory)",
         r"(\[enforce fail at alloc_cpu.{0,60})?DefaultCPUAllocator: (can't allocate|not enough) memory",
@@ -69,7 +71,7 @@ HOST_OOM = _rule(
     "choose a worker with more RAM",
 )
 HUNG = _rule(
-    "engine_hung",
+    Code.ENGINE_HUNG,
     [
         r"RPC call to \w+ timed out",
         r"Engine iteration timed out",
@@ -83,7 +85,7 @@ HUNG = _rule(
     "choose another GPU type",
 )
 DEAD = _rule(
-    "engine_dead",
+    Code.ENGINE_DEAD,
     [
         r"died unexpectedly|Engine ?(core|process) (initialization failed|failed to start)",
         r"Engine ?DeadError|Executor failed|Background loop has errored|Engine loop (has died|is not running)",
@@ -94,7 +96,7 @@ DEAD = _rule(
     Remedy("report it with the worker's log, from its first error on"),
 )
 HARDWARE = _rule(
-    "gpu_fault",
+    Code.GPU_FAULT,
     [
         r"(CUDA (driver |runtime )?error:? |Triton Error \[CUDA\]: )?(an )?(uncorrectable (ECC|NVLink) error"
         r"|GPU has fallen off the bus|hardware stack error|invalid access of peer GPU memory over nvlink)",
@@ -104,7 +106,7 @@ HARDWARE = _rule(
     "Retry: another worker will take it. If workers keep landing on this host, report it to RunPod.",
 )
 NCCL = _rule(
-    "gpu_fault",
+    Code.GPU_FAULT,
     [
         r"NCCL (error|communicator was aborted)|nccl(UnhandledCuda|System|Internal|Remote)Error|DistBackendError",
         r"NCCL WARN Cuda failure",
@@ -117,7 +119,7 @@ NCCL = _rule(
 RULES = (
     # A full /dev/shm reads like a full disk, and NCCL reports it as a fault of its own.
     _rule(
-        "host_out_of_memory",
+        Code.HOST_OUT_OF_MEMORY,
         [
             r"Error while (creating|attaching to) shared memory segment|failed to extend /dev/shm"
             r"|insufficient shared memory",
@@ -129,19 +131,19 @@ RULES = (
         "with Docker pass --shm-size=8g",
     ),
     _rule(
-        "disk_full",
+        Code.DISK_FULL,
         [r"(\[Errno (28|122)\] )?(No space left on device|Disk quota exceeded)"],
         "The disk is full.",
         "Enlarge the container disk, or attach a network volume and set BASE_PATH=/runpod-volume.",
     ),
     _rule(
-        "gpu_unavailable",
+        Code.GPU_UNAVAILABLE,
         [r"Free memory on device \S* ?\((?P<free_gib>[\d.]+)/(?P<total_gib>[\d.]+) GiB\) on startup is less"],
         "Only {free_gib} of the GPU's {total_gib} GiB were free at start.",
         "Retry on another worker, or set GPU_MEMORY_UTILIZATION={free_share}.",
     ),
     _rule(
-        "gpu_unavailable",
+        Code.GPU_UNAVAILABLE,
         [
             r"Error in memory profiling",
             r"(CUDA error: )?(all )?CUDA-capable devices?(\(s\))? (is/are|are|is) busy or unavailable",
@@ -150,7 +152,7 @@ RULES = (
         "Retry on another worker.",
     ),
     _rule(
-        "context_does_not_fit",
+        Code.CONTEXT_DOES_NOT_FIT,
         [
             r"max seq len \((?P<max_model_len>\d+)\).{0,250}?"
             r"(estimated maximum model length is |stored in KV cache \()(?P<longest>\d+)",
@@ -161,7 +163,7 @@ RULES = (
         can.LARGER_GPU,
     ),
     _rule(
-        "context_does_not_fit",
+        Code.CONTEXT_DOES_NOT_FIT,
         [
             r"User-specified max_model_len \((?P<max_model_len>\d+)\) is greater than the derived max_model_len "
             r"\(\w+=(?P<longest>\d+)",
@@ -170,7 +172,7 @@ RULES = (
         "Set MAX_MODEL_LEN={longest} or auto.",
     ),
     _rule(
-        "context_does_not_fit",
+        Code.CONTEXT_DOES_NOT_FIT,
         [
             r"To serve at least one request with",
             r"KV cache is needed, which is larger",
@@ -182,20 +184,20 @@ RULES = (
         can.LARGER_GPU,
     ),
     _rule(
-        "model_does_not_fit",
+        Code.MODEL_DOES_NOT_FIT,
         [r"No available memory for the cache blocks", r"Cannot auto-fit max_model_len"],
         "The weights leave no memory for the KV cache.",
         can.HIGHER_SHARE,
         *_SMALLER,
     ),
     _rule(
-        "model_does_not_fit",
+        Code.MODEL_DOES_NOT_FIT,
         [r"Available memory on node .{0,80} is less than"],
         "The machine has less free RAM than vLLM was told to use.",
         "Set VLLM_CPU_KVCACHE_SPACE=1, and unset GPU_MEMORY_UTILIZATION.",
     ),
     _rule(
-        "invalid_config",
+        Code.INVALID_CONFIG,
         [r"max_num_seqs \(\d+\) exceeds available Mamba cache blocks \((?P<blocks>\d+)\)"],
         "The cache has state for only {blocks} sequences of this hybrid model.",
         "Set MAX_NUM_SEQS={blocks}.",
@@ -204,7 +206,7 @@ RULES = (
     GPU_OOM,
     HOST_OOM,
     _rule(
-        "model_gated",
+        Code.MODEL_GATED,
         [
             r"GatedRepoError|(Cannot access|You are trying to access a) gated repo|enable access to public gated",
             r"Access to model \S+ is restricted|Your request to access model|403 Client Error.{0,200}/resolve/",
@@ -213,13 +215,13 @@ RULES = (
         "Accept its terms on the Hub, and set HF_TOKEN to a token of that account that can read gated repos.",
     ),
     _rule(
-        "revision_not_found",
+        Code.REVISION_NOT_FOUND,
         [r"Revision ?Not ?Found", r"is not a valid git identifier", r"Invalid rev id"],
         "The repo has no such revision.",
         "Set MODEL_REVISION to one of its branches, tags or commits.",
     ),
     _rule(
-        "model_not_found",
+        Code.MODEL_NOT_FOUND,
         [
             r"Invalid repository ID or local directory|Repository ?Not ?Found|HFValidationError|Repo id must",
             r"is not a local folder and is not a valid model identifier|Incorrect path_or_model_id",
@@ -228,7 +230,7 @@ RULES = (
         "Check the spelling of MODEL_NAME. For a private repo, set HF_TOKEN.",
     ),
     _rule(
-        "quantization_mismatch",
+        Code.QUANTIZATION_MISMATCH,
         [
             r"Quantization method specified in the model config \((?P<checkpoint>[\w-]*)\) does not match"
             r".{0,100}?\((?P<requested>[\w-]*)\)"
@@ -237,7 +239,7 @@ RULES = (
         "Unset QUANTIZATION: the method is read from the checkpoint.",
     ),
     _rule(
-        "quantization_mismatch",
+        Code.QUANTIZATION_MISMATCH,
         [
             r"quantization.{0,80}not supported for.{0,8}the current GPU",
             r"type fp8e4nv not supported in this architecture",
@@ -246,7 +248,7 @@ RULES = (
         "Choose a newer GPU, or set MODEL_NAME to an AWQ or GPTQ checkpoint.",
     ),
     _rule(
-        "quantization_mismatch",
+        Code.QUANTIZATION_MISMATCH,
         [
             r"Cannot find the config file for|Unknown quantization method|quantization is currently not supported in",
             r"is not supported for quantization method|Quantization method specified in the model config",
@@ -258,7 +260,7 @@ RULES = (
         "set MODEL_NAME to another AWQ, GPTQ or FP8 checkpoint",
     ),
     _rule(
-        "invalid_config",
+        Code.INVALID_CONFIG,
         [
             r"contains custom code which must be executed",
             r"requires you to execute the \w+ file",
@@ -268,7 +270,7 @@ RULES = (
         "If you trust that code, set TRUST_REMOTE_CODE=true.",
     ),
     _rule(
-        "unsupported_model",
+        Code.UNSUPPORTED_MODEL,
         [
             r"Transformers does not recognize this architecture|No model architectures are specified",
             r"Model architectures? .{0,200}?(are not supported|failed to be inspected"
@@ -282,7 +284,7 @@ RULES = (
         _OTHER_MODEL,
     ),
     _rule(
-        "invalid_config",
+        Code.INVALID_CONFIG,
         [
             r"only supports modules_to_save being None|is unsupported LoRA weight|Call to add_lora method failed",
             r"expected target modules in|does not (yet )?support DoRA|does not support LoRA|Loading lora \S+ failed",
@@ -291,31 +293,31 @@ RULES = (
         "Take it out of LORA_MODULES, or merge it into its model and set MODEL_NAME to the result.",
     ),
     _rule(
-        "invalid_config",
+        Code.INVALID_CONFIG,
         [r"could not locate .{0,40}tokens? in the tokenizer"],
         "The model's vocabulary lacks the tokens of a parser.",
         "Set REASONING_PARSER and TOOL_CALL_PARSER to auto.",
     ),
     _rule(
-        "unsupported_model",
+        Code.UNSUPPORTED_MODEL,
         [r"SafetensorError|Error while deserializing header"],
         "A weight file is damaged.",
         "Delete the copy of MODEL_NAME from the volume, so that it is downloaded again.",
     ),
     _rule(
-        "invalid_config",
+        Code.INVALID_CONFIG,
         [r"Bfloat16 is only supported on GPUs with compute capability"],
         "This GPU has no bfloat16.",
         "Set DTYPE=float16.",
     ),
     _rule(
-        "invalid_config",
+        Code.INVALID_CONFIG,
         [r"The model type \S+ does not support float16"],
         "This model does not run in float16.",
         "Set DTYPE=auto.",
     ),
     _rule(
-        "invalid_config",
+        Code.INVALID_CONFIG,
         [
             r"must be divisible by tensor parallel size|is not divisible by (\d|weight quantization block|min_thread)",
             r"(in|out)put size is not aligned with the quantized weight shape",
@@ -325,7 +327,7 @@ RULES = (
         "unset TENSOR_PARALLEL_SIZE and set USE_ALL_GPUS=false",
     ),
     _rule(
-        "invalid_config",
+        Code.INVALID_CONFIG,
         [
             r"Cannot provide a placement group|number of required \w+ exceeds the total number of available",
             r"World size \(\d+\) is larger than the number of available GPUs|invalid device ordinal",
@@ -335,7 +337,7 @@ RULES = (
         "Unset TENSOR_PARALLEL_SIZE and PIPELINE_PARALLEL_SIZE, or give the worker more GPUs.",
     ),
     _rule(
-        "gpu_unavailable",
+        Code.GPU_UNAVAILABLE,
         [
             r"forward compatibility was attempted|CUDA driver version is insufficient"
             r"|NVIDIA driver on your system is too old",
@@ -347,7 +349,7 @@ RULES = (
         "Allow only the image's CUDA version and later on the endpoint, or use the image tagged -cu129.",
     ),
     _rule(
-        "gpu_unavailable",
+        Code.GPU_UNAVAILABLE,
         [
             r"Failed to infer device type|No CUDA GPUs are available|Found no NVIDIA driver|no CUDA-capable device",
             r"libcuda\.so\S* cannot open|Unexpected error from cudaGetDeviceCount|CUDA (unknown error"
@@ -360,7 +362,7 @@ RULES = (
     HUNG,
     NCCL,
     _rule(
-        "gpu_fault",
+        Code.GPU_FAULT,
         [
             r"CUDA (driver |runtime )?error|Triton Error \[CUDA\]|CU(BLAS|DNN|SOLVER)_STATUS_\w+|cuDNN error"
             r"|Failed: Cuda error",
@@ -371,7 +373,7 @@ RULES = (
         "choose another GPU type",
     ),
     _rule(
-        "download_failed",
+        Code.DOWNLOAD_FAILED,
         [
             r"Max retries exceeded with url|HTTPSConnectionPool\(|We couldn't connect to|LocalEntryNotFoundError",
             r"(429|5\d\d) (Client|Server) Error|429 Too Many Requests|(Client|Server) error '(429|5\d\d)",
@@ -383,7 +385,7 @@ RULES = (
         "Retry later. A network volume or a baked image lets workers start without the Hub.",
     ),
     _rule(
-        "startup_timeout",
+        Code.STARTUP_TIMEOUT,
         [
             r"Timed out waiting for engines? ",
             r"vLLM did not become healthy within",
@@ -393,13 +395,13 @@ RULES = (
         "Retry, or set VLLM_STARTUP_TIMEOUT=1800 and VLLM_ENGINE_READY_TIMEOUT_S=1800.",
     ),
     _rule(
-        "invalid_config",
+        Code.INVALID_CONFIG,
         [r"error: argument --(?P<flag>[\w-]+)\S*: (?P<reason>.{1,200})"],
         "vLLM refused {variable}: {reason}.",
         "Correct {variable}, or unset it.",
     ),
     _rule(
-        "invalid_config",
+        Code.INVALID_CONFIG,
         [
             r"(?P<reason>(\d+ validation errors? for \w+(Config|Args)|error: (unrecognized arguments|ambiguous option)"
             r"|invalid (tool call|reasoning) parser|Error: --[\w-]+ (requires|must)|Selected backend \S+ is not valid"
@@ -409,7 +411,7 @@ RULES = (
         "Correct the variable that the message names, or unset it.",
     ),
     _rule(
-        "engine_hung",
+        Code.ENGINE_HUNG,
         [r"(No available shared memory broadcast block found.{0,400}?){3}(?!.{0,2000}Error)"],
         "The engine's processes kept waiting for each other.",
         can.NO_P2P,

@@ -7,12 +7,12 @@ from typing import Any
 
 import orjson
 
+from vllm_worker.config.images import NEWER_IMAGE
 from vllm_worker.diagnosis import remedies, rules
-from vllm_worker.diagnosis.remedies import Options
+from vllm_worker.diagnosis.remedies import CurrentSettings
 from vllm_worker.diagnosis.rules import Rule
-from vllm_worker.failures import CODES, Failure, Fault
+from vllm_worker.failures import CODES, Code, Failure, Fault
 from vllm_worker.logs import redact
-from vllm_worker.plan.memory import DEFAULT_UTILIZATION
 
 _SIZE = r"([\d.]{1,12}) (bytes|KiB|MiB|GiB)"
 _MIB_PER_UNIT = {"bytes": 2**-20, "KiB": 2**-10, "MiB": 1, "GiB": 2**10}
@@ -24,35 +24,44 @@ _OOM_FIGURES = (
 )
 
 
-def failure_of(rule: Rule, options: Options, groups: Mapping[str, str | None] | None = None, text: str = "") -> Failure:
+def failure_of(
+    rule: Rule, now: CurrentSettings, groups: Mapping[str, str | None] | None = None, text: str = ""
+) -> Failure:
     details: dict[str, Any] = {name: _as_number(redact(value)) for name, value in (groups or {}).items() if value}
-    if rule.code == "gpu_out_of_memory":
-        details |= _oom_figures(text) | ({"phase": "weights"} if rule is rules.WEIGHTS_OOM else {})
+    if rule.code == Code.GPU_OUT_OF_MEMORY:
+        details |= _oom_figures(text)
+    if rule is rules.WEIGHTS_OOM:
+        details["phase"] = "weights"
     if rule in (rules.HARDWARE, rules.NCCL):
         details["hardware"] = True
-    free, total = details.get("free_gib"), details.get("total_gib")
-    has_share = isinstance(free, int | float) and isinstance(total, int | float) and total
     words = _Words(
         details,
         how="",
         figures=_oom_words(details),
-        lower_share=max(0.05, round(options.get("gpu_memory_utilization", DEFAULT_UTILIZATION) - 0.04, 2)),
-        fewer_seqs=max(1, options.get("max_num_seqs", 128) // 2),
-        fewer_gpus=max(2, options.get("tensor_parallel_size", 4) // 2),
-        free_share=max(0.01, round(details["free_gib"] / details["total_gib"] - 0.02, 2)) if has_share else 0.5,
+        lower_share=max(0.05, round(now.share - 0.04, 2)),
+        fewer_seqs=max(1, now.options.get("max_num_seqs", 128) // 2),
+        fewer_gpus=max(2, now.options.get("tensor_parallel_size", 4) // 2),
+        free_share=_free_share(details),
         variable=str(details.get("flag")).upper().replace("-", "_"),
     )
-    remedy = (remedies.advice(rule.remedies, options) if rule.remedies else rule.fix).format_map(words)
+    remedy = (remedies.advice(rule.remedies, now) if rule.remedies else rule.fix).format_map(words)
     may_pass = CODES[rule.code].fault is Fault.ENGINE and rule.remedies and rule is not rules.WEIGHTS_OOM
     fix = f"Retry. If it recurs, {remedy[0].lower()}{remedy[1:]}" if may_pass else remedy
     return Failure(rule.code, rule.message.format_map(words), fix, details, remedy=remedy)
 
 
+def _free_share(details: Mapping[str, Any]) -> float:
+    try:
+        return float(max(0.01, round(details["free_gib"] / details["total_gib"] - 0.02, 2)))
+    except (KeyError, TypeError, ZeroDivisionError):
+        return 0.5
+
+
 def quoting(failure: Failure, exception: str, text: str) -> Failure:
-    """With the first exception, unless the message has it already."""
+    """Adds the first exception to the failure, unless its message has it already."""
     details = failure.details | {"exception": exception, "exception_text": text}
     quote = f"{exception}: {text}".rstrip(": ")
-    if failure.code == "engine_dead":
+    if failure.code == Code.ENGINE_DEAD:
         return replace(failure, message=rules.DEAD.message.format(how=f" of {quote}"), details=details)
     is_said = text and text[:40] in failure.message
     return replace(failure, message=failure.message if is_said else f"{failure.message} ({quote})", details=details)
@@ -70,9 +79,15 @@ def _as_number(text: str) -> int | float | str:
 
 
 def _oom_figures(text: str) -> dict[str, float]:
-    found = ((name, pattern.search(text), mib_per_unit) for name, pattern, mib_per_unit in _OOM_FIGURES)
-    sizes = ((name, _as_number(size[1]), _MIB_PER_UNIT[size[2]] / unit) for name, size, unit in found if size)
-    return {name: round(number * factor, 2) for name, number, factor in sizes if not isinstance(number, str)}
+    figures = {}
+    for name, pattern, mib_per_unit in _OOM_FIGURES:
+        size = pattern.search(text)
+        if size is None:
+            continue
+        number = _as_number(size[1])
+        if not isinstance(number, str):
+            figures[name] = round(number * _MIB_PER_UNIT[size[2]] / mib_per_unit, 2)
+    return figures
 
 
 def _oom_words(details: Mapping[str, Any]) -> str:
@@ -92,19 +107,19 @@ _NAMES_A_SETTING = re.compile(r" --[a-z]|max_(num|model|lora)\w+|\bVLLM_[A-Z]|pa
 
 
 def lasting_exception(exception: str, text: str, phase: str | None) -> Failure:
-    """For one that ends every start."""
+    """Judges an exception that ends every start and that no rule knows, by its type and the phase."""
     quote = f"{exception}: {text}".rstrip(": ")
     details = {"exception": exception, "exception_text": text} | ({"phase": phase} if phase else {})
     if any(mark in exception for mark in _OF_THE_NETWORK):
         fix = "Retry later. A network volume or a baked image lets workers start without the network."
-        return Failure("download_failed", f"A download failed while vLLM started: {quote}.", fix, details)
+        return Failure(Code.DOWNLOAD_FAILED, f"A download failed while vLLM started: {quote}.", fix, details)
     is_of_the_files = any(mark in exception for mark in (*_OF_THE_FILES, *_OF_THE_CODE))
     is_of_the_model = is_of_the_files or phase == "weights" or not text or _ABOUT_THE_MODEL.search(text)
     if is_of_the_model and not _NAMES_A_SETTING.search(text):
-        fix = "Set MODEL_NAME to another checkpoint, or use an image with a newer vLLM (build argument VLLM_VERSION)."
-        return Failure("unsupported_model", f"vLLM cannot load this model: {quote}.", fix, details)
+        fix = f"Set MODEL_NAME to another checkpoint, or use {NEWER_IMAGE}."
+        return Failure(Code.UNSUPPORTED_MODEL, f"vLLM cannot load this model: {quote}.", fix, details)
     fix = "Correct or unset the setting that this concerns. If there is none, set MODEL_NAME to another checkpoint."
-    return Failure("invalid_config", f"vLLM does not start with these settings: {quote}.", fix, details)
+    return Failure(Code.INVALID_CONFIG, f"vLLM does not start with these settings: {quote}.", fix, details)
 
 
 _MOST_CHARACTERS = 300

@@ -1,21 +1,23 @@
 """HTTP to the engine, over its Unix socket, and the request that shows that it works."""
 
+import asyncio
 import base64
+import contextlib
 import io
-import itertools
 import wave
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 import orjson
 
-from vllm_worker.engine.protocol import ENVELOPE_HEADER, NOTICE_HEADER, Facts
+from vllm_worker.engine.protocol import ENVELOPE_HEADER, Facts
 from vllm_worker.failures import invalid_request
 
 _UPLOAD_ROUTES = "/v1/audio/"
+_METRICS_TIMEOUT_S = 5
 
 
 class Client:
@@ -28,23 +30,6 @@ class Client:
             # When this much waits unread, the socket fills and vLLM merges its outputs: slow uploads cost no memory.
             read_bufsize=2**16,
         )
-        self._numbers = itertools.count()
-        self._on_ending: dict[int, Callable[[], None]] = {}
-
-    @contextmanager
-    def notice(self, seconds: float, on_ending: Callable[[], None]) -> Iterator[dict[str, str]]:
-        """Gives the headers of a request whose end is to be announced so long ahead."""
-        number = next(self._numbers)
-        self._on_ending[number] = on_ending
-        try:
-            yield {NOTICE_HEADER: f"{number} {seconds:.4f}"} if seconds else {}
-        finally:
-            del self._on_ending[number]
-
-    def announce_ends(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            if on_ending := self._on_ending.get(number):
-                on_ending()
 
     def request(
         self,
@@ -60,9 +45,20 @@ class Client:
             return self._session.get(path)
         if path.startswith(_UPLOAD_ROUTES):
             return self._session.post(path, data=_as_form(body), headers=headers)
-        front = orjson.dumps(envelope) if envelope else b""
-        framing = {"Content-Type": "application/json", ENVELOPE_HEADER: str(len(front))}
-        return self._session.post(path, data=front + orjson.dumps(body), headers={**(headers or {}), **framing})
+        content = orjson.dumps(body)
+        headers = {**(headers or {}), "Content-Type": "application/json"}
+        if envelope:
+            front = orjson.dumps(envelope)
+            content = front + content
+            headers[ENVELOPE_HEADER] = str(len(front))
+        return self._session.post(path, data=content, headers=headers)
+
+    async def metrics(self) -> str:
+        """Returns vLLM's Prometheus text, or nothing if it does not answer."""
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with asyncio.timeout(_METRICS_TIMEOUT_S), self.request("/metrics", None) as response:
+                return await response.text() if response.ok else ""
+        return ""
 
     async def answers(self, path: str, body: dict[str, Any] | None = None) -> bool:
         try:
@@ -106,7 +102,7 @@ _POOLING_ROUTES = {"embed": "/v1/embeddings", "classify": "/classify"}
 
 
 def trial_for(facts: Facts, model: str) -> tuple[str, dict[str, Any]]:
-    """A route and its body."""
+    """Returns the route and body of a small piece of real work, which takes the paths that jobs take."""
     text = " a" * min(_WORDS, max(1, facts.max_model_len // 4))
     if facts.generates:  # token ids, as there may be no tokenizer
         sampling = {"max_tokens": 4, "temperature": 0.7, "top_p": 0.9}
@@ -123,7 +119,7 @@ def trial_for(facts: Facts, model: str) -> tuple[str, dict[str, Any]]:
 
 
 def silence() -> str:
-    """A second of it, as a data: URL."""
+    """Returns a second of silence as a data: URL."""
     content = io.BytesIO()
     with wave.open(content, "wb") as sound:
         sound.setparams((1, 2, 16_000, 0, "NONE", ""))

@@ -15,7 +15,7 @@ from pathlib import Path
 from vllm_worker import __version__
 from vllm_worker.config.schema import Schema, parse_schema
 from vllm_worker.config.values import tidy
-from vllm_worker.failures import Failure, quoted
+from vllm_worker.failures import Code, Failure, quoted
 
 LAUNCHER = Path(__file__).parents[1] / "inside" / "launch.py"
 _CHECKOUT = Path(__file__).parents[3]
@@ -53,12 +53,13 @@ class Installation:
     @classmethod
     def find(cls, environ: Mapping[str, str]) -> "Installation":
         named = tidy(environ).get("ENGINE_PYTHON")
-        candidates = [named] if named else [str(default_venv() / "bin/python"), _python_of_vllm_command()]
-        if found := next(filter(None, (shutil.which(name) for name in candidates if name)), None):
-            return cls(Path(found).absolute())
+        for candidate in [named] if named else _usual_interpreters():
+            found = shutil.which(candidate)
+            if found:
+                return cls(Path(found).absolute())
         message = f"ENGINE_PYTHON={quoted(named, 200)} is not a program." if named else "vLLM is not installed."
         fix = "Run vllm-worker install-engine, or set ENGINE_PYTHON to an interpreter that has vLLM."
-        raise Failure("invalid_config", message, fix)
+        raise Failure(Code.INVALID_CONFIG, message, fix)
 
     @property
     def home(self) -> Path:
@@ -74,48 +75,74 @@ class Installation:
         """A Triton cache for each GPU architecture."""
         return self.home / "kernels"
 
-    @property
-    def _schema_path(self) -> Path:
-        return self.home / f"schema-{__version__}.json"
+    def stored_schema(self) -> Schema | None:
+        """Returns None if there is none, or if a package has come, gone or changed its version since."""
+        return _read_if_current(self._installed_schema) or _read_if_current(self._later_schema)
 
     @property
     def is_described(self) -> bool:
-        """By this release of the worker."""
-        return self._schema_path.exists() and self.stored_schema() is not None
+        """Whether an install has described it as it is now."""
+        return _read_if_current(self._installed_schema) is not None
 
-    def stored_schema(self) -> Schema | None:
-        """None if there is none, or if vLLM has been replaced since. An earlier worker's will do."""
-        for path in (self._schema_path, *self.home.glob("schema-*.json")):
-            with contextlib.suppress(OSError, ValueError, KeyError):
-                text = path.read_text()
-                dump = json.loads(text)
-                if dump["version_file"] is None or repr(dump["version"]) in Path(dump["version_file"]).read_text():
-                    return parse_schema(text)
-        return None
+    @property
+    def _installed_schema(self) -> Path:
+        return self.home / f"schema-{__version__}.json"
+
+    @property
+    def _later_schema(self) -> Path:
+        """A worker that finds other packages than the install did keeps its own schema here."""
+        key = hashlib.sha256(f"{self.python} {os.environ.get('PYTHONPATH')}".encode()).hexdigest()[:16]
+        return cache_home() / "schemas" / f"{__version__}-{key}.json"
 
     def describe(self, *, fill_registry_cache: bool = False) -> Schema:
-        """Imports vLLM, so it takes a while. Needs no GPU."""
-        self.home.mkdir(parents=True, exist_ok=True)
-        command = self.command("describe", str(self._schema_path), "yes" if fill_registry_cache else "")
+        """Imports vLLM, so it takes a while. Needs no GPU. An install also fills the registry cache."""
+        path = self._installed_schema if fill_registry_cache else self._later_schema
+        path.parent.mkdir(parents=True, exist_ok=True)
+        command = self.command("describe", str(path), "yes" if fill_registry_cache else "")
         env = engine_environment(os.environ, None) | {"VLLM_CACHE_ROOT": str(self.home)}
         if not shutil.which("nvidia-smi"):
             env["VLLM_TARGET_DEVICE"] = "cpu"  # without a device, vLLM cannot even build its parser
         done = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
         if done.returncode:
-            cause = (done.stderr.strip().splitlines() or [f"exit code {done.returncode}"])[-1]
+            cause = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
             fix = "Run vllm-worker install-engine, or set ENGINE_PYTHON to an interpreter with vLLM 0.32 or later."
-            raise Failure("invalid_config", f"{self.python} cannot run vLLM: {quoted(cause, 300)}.", fix)
-        for earlier in set(self.home.glob("schema-*.json")) - {self._schema_path}:
-            earlier.unlink()
-        return parse_schema(self._schema_path.read_text())
+            raise Failure(Code.INVALID_CONFIG, f"{self.python} cannot run vLLM: {quoted(cause, 300)}.", fix)
+        dump = json.loads(path.read_text())
+        dump["package_folders"] = [folder for folder in dump["package_folders"] if Path(folder) not in _python_path()]
+        dump["packages"] = _packages_in(dump["package_folders"])
+        dump["allowed_plugins"] = env.get("VLLM_PLUGINS")
+        path.write_text(json.dumps(dump))
+        return parse_schema(json.dumps(dump))
 
     def command(self, name: str, *arguments: str) -> list[str]:
         return [str(self.python), "-P", str(LAUNCHER), name, *arguments]
 
 
-def _python_of_vllm_command() -> str | None:
-    vllm = shutil.which("vllm")
-    return vllm and str(Path(vllm).with_name("python3"))
+def _usual_interpreters() -> list[str]:
+    candidates = [str(default_venv() / "bin/python")]
+    vllm_command = shutil.which("vllm")
+    if vllm_command:
+        candidates.append(str(Path(vllm_command).with_name("python3")))
+    return candidates
+
+
+def _read_if_current(path: Path) -> Schema | None:
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        text = path.read_text()
+        dump = json.loads(text)
+        has_all_plugins = dump["allowed_plugins"] in (None, tidy(os.environ).get("VLLM_PLUGINS"))
+        if has_all_plugins and dump["packages"] == _packages_in(dump["package_folders"]):
+            return parse_schema(text)
+    return None
+
+
+def _packages_in(folders: list[str]) -> list[str]:
+    """Any of them may be a plugin. The names hold the versions, and listing them takes a few milliseconds."""
+    return sorted({info.name for folder in (*map(Path, folders), *_python_path()) for info in folder.glob("*-info")})
+
+
+def _python_path() -> list[Path]:
+    return [Path(entry).absolute() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
 
 
 def engine_environment(environ: Mapping[str, str], schema: Schema | None) -> dict[str, str]:
@@ -131,17 +158,3 @@ def _cpu_defaults() -> dict[str, str]:
     """The model runs inside EngineCore, as it does on one GPU, and one core is left for everything else."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(max(1, cores - 1))}
-
-
-def is_portable(entry: str) -> bool:
-    """Under vllm/models, each platform has classes of its own, and a CPU's may be a stub."""
-    return not entry.startswith("vllm-models-")
-
-
-def copy_portable(source: Path, target: Path) -> None:
-    shutil.copytree(
-        source,
-        target,
-        ignore=lambda _, names: [name for name in names if not is_portable(name)],
-        copy_function=shutil.copyfile,
-    )

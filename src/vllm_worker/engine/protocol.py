@@ -1,36 +1,81 @@
-"""All that passes between the worker and the engine's processes."""
+"""All that passes between the worker and the engine's processes. Both sides import it, so it stays light.
 
+The worker describes an engine in a `Spec`. The engine's processes answer with messages, one JSON line each, in a named
+pipe. Requests are ordinary HTTP, with a header more for each feature that has been reported to be on.
+"""
+
+import fcntl
 import json
+import os
+import time
 from dataclasses import asdict, dataclass
-from typing import get_args
+from pathlib import Path
+from typing import Any, get_args
 
-PREFIX = "vllm_worker_"  # callers may not use it in `vllm_xargs`
-RESUME_TOKEN_IDS = f"{PREFIX}resume_token_ids"  # in `extra_args`: the end of the prompt that is really the reply so far
+# Variables, as they also reach the processes that vLLM spawns.
+PIPE_VARIABLE = "WORKER_MESSAGES_PIPE"
+FEATURES_VARIABLE = "WORKER_FEATURES"  # those that are on
+HOLD_VARIABLE = "WORKER_HOLD_FILE"  # the file exists while the weights download, and has their headers by folder
+KERNELS_VARIABLE = "WORKER_KERNELS_FOR"  # the card's architecture and the model's vocabulary, as in 89,151936
 MAX_PROMPTS_VARIABLE = "WORKER_MAX_PROMPTS"
 MODEL_NAME_VARIABLE = "WORKER_MODEL_NAME"
 
-# A stream's body is preceded by an envelope, a JSON object whose length is in this header.
+# The feature `pacing`. Each header gives the least seconds between two sends.
+JOIN_HEADER = "x-join-outputs"
+BATCH_HEADER = "x-batch-events"  # for a stream whose outputs must reach a parser one by one
+
+# The feature `resume`. The request's body is preceded by an envelope, a JSON object whose length is in this header.
 ENVELOPE_HEADER = "x-envelope-bytes"
-PACE_S = f"{PREFIX}pace_s"
-MAY_JOIN = f"{PREFIX}may_join"  # its outputs, as no parser needs them one by one
-TAPE = f"{PREFIX}tape"  # also the name of the events that bring new entries back
+PREFIX = "vllm_worker_"  # callers may not use it in `vllm_xargs`
+TAPE = f"{PREFIX}tape"  # a key of the envelope, and the name of the events that bring new entries back
 CANNOT_RESUME = f"{PREFIX}cannot_resume"
 DIVERGED = f"{PREFIX}diverged"
 PROMPT_TOKENS = "prompt_tokens"
+RESUME_TOKEN_IDS = f"{PREFIX}resume_token_ids"  # in `extra_args`: the end of the prompt that is really the reply so far
 
-NOTICE_HEADER = "x-notice"  # see child/notice.py
+# vLLM logs an exception with these words only when the engine is going down.
+FATAL_MESSAGES = (
+    "EngineCore encountered a fatal",
+    "EngineCore failed to start",
+    "WorkerProc ",
+    "AsyncLLM output_handler",
+)
+# But a model worker says the same when one of these calls fails, which a running engine survives.
+SURVIVED_CALLS = frozenset(("add_lora", "remove_lora", "pin_lora"))
+
+_LOOK_AGAIN_S = 0.02
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One engine to start."""
+
+    arguments: list[str]  # as for vllm serve
+    env: dict[str, str]
+    features: list[str]
+
+    def write(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def read(cls, path: Path) -> "Spec":
+        return cls(**json.loads(path.read_text()))
 
 
 @dataclass(frozen=True)
 class Imported:
-    """The fork server has imported vLLM."""
-
-    can_fork: bool
+    """vLLM is imported, by the fork server or by a spawned engine."""
 
 
 @dataclass(frozen=True)
 class Forked:
     pid: int  # also the id of the engine's process group
+
+
+@dataclass(frozen=True)
+class SteppedAside:
+    feature: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -42,7 +87,8 @@ class Facts:
     kv_tokens: int
     generates: bool
     tasks: tuple[str, ...] = ()
-    kv_bytes: int = 0  # on each GPU
+    kv_bytes: int = 0  # on each GPU, or 0 if that is not known
+    features: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -51,15 +97,15 @@ class Pulse:
 
 
 @dataclass(frozen=True)
-class Ending:
-    """These requests are about to reach their max_tokens."""
+class Raised:
+    """An exception has ended one of the engine's processes, or is about to."""
 
-    numbers: tuple[int, ...]
+    error: dict[str, Any]  # as diagnosis.causes.Raised describes it
 
 
 @dataclass(frozen=True)
 class CoreDied:
-    codes: tuple[int, ...]
+    codes: tuple[int, ...]  # the exit codes of the engine process's children
 
 
 @dataclass(frozen=True)
@@ -72,15 +118,33 @@ class Gone:
     """No process of the engine is left."""
 
 
-Message = Imported | Forked | Facts | Pulse | Ending | CoreDied | Exited | Gone
+Message = Imported | Forked | SteppedAside | Facts | Pulse | Raised | CoreDied | Exited | Gone
 _BY_NAME = {kind.__name__: kind for kind in get_args(Message)}
 
 
-def encode(message: Message) -> bytes:
-    return json.dumps([type(message).__name__, asdict(message)]).encode() + b"\n"
+def send(message: Message) -> None:
+    """Any process of the engine may call it."""
+    line = json.dumps([type(message).__name__, asdict(message)])
+    with Path(os.environ[PIPE_VARIABLE]).open("w") as pipe:
+        fcntl.flock(pipe, fcntl.LOCK_EX)  # a long line is not written in one piece
+        pipe.write(f"\n{line}\n")  # the first line break ends what a killed process has left
 
 
-def decode(line: str) -> Message:
-    name, fields = json.loads(line)
-    message: Message = _BY_NAME[name](**{key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()})
+def decode(line: str) -> Message | None:
+    try:
+        name, fields = json.loads(line)
+    except ValueError:
+        return None
+    values = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+    message: Message = _BY_NAME[name](**values)
     return message
+
+
+def wait_for_weights() -> None:
+    while HOLD_VARIABLE in os.environ and Path(os.environ[HOLD_VARIABLE]).exists():
+        time.sleep(_LOOK_AGAIN_S)
+
+
+def is_portable(entry: str) -> bool:
+    """Whether an entry of vLLM's model-registry cache that was made with no GPU holds where there is one."""
+    return not entry.startswith("vllm-models-")  # there, each platform has classes of its own

@@ -9,11 +9,13 @@ from vllm_worker.units import MIB
 
 IDLE_FORK_TIMEOUT_S = 45  # a fork that deadlocked neither prints nor computes
 PATIENCE_FACTOR = 10
+# The cache's usage also moves in a long prefill, before any token is counted.
+_STEP_COUNTERS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total", "vllm:kv_cache_usage_perc")
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Of all of an engine's processes, so far."""
+    """What all of an engine's processes have used so far."""
 
     cpu_s: float = 0
     helper_cpu_s: float = 0  # of compilers and other programs that the engine has started
@@ -65,6 +67,11 @@ def while_serving(silent_s: float, seconds: float, activity: Activity, *, on_cpu
     return silent_s + (seconds / PATIENCE_FACTOR if is_working else seconds)
 
 
+def step_counters(metrics: str) -> list[str]:
+    """Returns the lines of vLLM's metrics that change whenever it takes a step."""
+    return [line for line in metrics.splitlines() if line.startswith(_STEP_COUNTERS)]
+
+
 def usage_of(root_pid: int) -> Usage:
     cpu_s = helper_cpu_s = 0.0
     read_bytes = resident_bytes = 0
@@ -80,7 +87,8 @@ def usage_of(root_pid: int) -> Usage:
             states.add(process.status())
             with contextlib.suppress(AttributeError):  # a kernel without I/O accounting
                 read_bytes += process.io_counters().read_chars
-    is_stopped, waits_for_disk = psutil.STATUS_STOPPED in states, psutil.STATUS_DISK_SLEEP in states
+    is_stopped = psutil.STATUS_STOPPED in states
+    waits_for_disk = psutil.STATUS_DISK_SLEEP in states
     return Usage(cpu_s, helper_cpu_s, read_bytes, resident_bytes, is_stopped, waits_for_disk)
 
 

@@ -1,71 +1,199 @@
-"""The worker's changes inside EngineCore's process."""
+"""The plain core: vLLM's AsyncLLMEngine, with vLLM's own OpenAI app on a Unix socket. It patches nothing."""
 
-import copy
-import time
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+import argparse
+import asyncio
+import contextlib
+import multiprocessing.connection
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
 
-from vllm_worker.engine.protocol import RESUME_TOKEN_IDS
-from vllm_worker.inside import evidence, hold
-from vllm_worker.inside.patches import ADVANCE_GRAMMAR, CREATE_GRAMMAR, SIZE_KV_CACHE
+import uvloop
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.entrypoints.launchers.api_server.entry import build_and_serve, build_async_engine_client
+from vllm.entrypoints.launchers.launcher import setup_server
+from vllm.logger import configure_logging_from_args
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-# Every request of a batch waits for each one's grammar, and an ambiguous grammar gets slower with each token.
-_GRAMMAR_S_PER_TOKEN = 0.01
-_MOST_GRAMMAR_DEBT_S = 1.0
+from vllm_worker.engine import protocol
+from vllm_worker.inside import features
+from vllm_worker.inside.features import App, AsgiMessage, Feature, Generate, Outputs, Receive, Send
 
-
-def install() -> None:
-    hold.install()
-    SIZE_KV_CACHE.wrap(_note_kv_bytes)
-    CREATE_GRAMMAR.wrap(_create_grammar)
-
-
-def _note_kv_bytes(size: Callable[..., Any], config: Any, specs: Any, available_bytes: list[int], *rest: Any) -> Any:
-    evidence.kv_bytes_file().write_text(str(int(min(available_bytes))))
-    return size(config, specs, available_bytes, *rest)
-
-
-def _create_grammar(create: Callable[..., Any], manager: Any, request: Any, *backend: Any) -> Any:
-    grammar = create(request, *backend) if backend else create(manager, request)  # a static method in vLLM 0.35
-    if resumed := (request.sampling_params.extra_args or {}).get(RESUME_TOKEN_IDS):
-        _advance(manager, request, grammar, resumed)
-    _put_on_a_budget(grammar)
-    return grammar
+_LOOK_AGAIN_S = 0.2
 
 
-def _advance(manager: Any, request: Any, grammar: Any, token_ids: list[int]) -> None:
-    """Shows the manager the request as it was before the crash: it knows where reasoning ends and grammar begins."""
-    state = copy.copy(request.structured_output_request)
-    state.grammar = grammar
-    as_it_was = SimpleNamespace(
-        request_id=request.request_id,
-        use_structured_output=True,
-        structured_output_request=state,
-        prompt_token_ids=request.prompt_token_ids[: -len(token_ids)],
-        all_token_ids=list(request.prompt_token_ids),
-        _all_token_ids=list(request.prompt_token_ids),
+class BadArgumentsError(Exception):
+    pass
+
+
+def main(spec_path: str) -> None:
+    """The way in for an engine that is spawned."""
+    protocol.send(protocol.Imported())
+    serve(protocol.Spec.read(Path(spec_path)))
+
+
+def make_parser() -> Any:
+    return ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    def refuse(message: str) -> NoReturn:
+        raise BadArgumentsError(f"vllm serve: error: {message}")
+
+    parser = make_parser()
+    parser.error = refuse
+    args: argparse.Namespace = parser.parse_args(arguments)
+    ServeSubcommand().validate(args)
+    return args
+
+
+def serve(spec: protocol.Spec) -> NoReturn:
+    try:
+        sys.argv[1:] = spec.arguments  # vLLM looks there for --numa-bind
+        args = parse(spec.arguments)
+        configure_logging_from_args(args)
+        active = _activate(spec.features, args)
+        if "early_setup" not in active:
+            protocol.wait_for_weights()
+        with contextlib.ExitStack() as while_starting:
+            for feature in active.values():
+                while_starting.enter_context(feature.while_starting())
+            uvloop.run(_run(args, active, while_starting))
+    except BaseException as error:
+        traceback.print_exc()
+        features.report_fatal(error)
+    _exit()
+
+
+def _activate(wanted: list[str], args: argparse.Namespace) -> dict[str, Feature]:
+    active = features.find(wanted)
+    for name, feature in list(active.items()):
+        with features.may_step_aside(name, active):
+            feature.configure(args)
+    for feature in active.values():
+        feature.install()
+    if active:
+        features.add_middleware(args, BugCatcher)
+    os.environ[protocol.FEATURES_VARIABLE] = " ".join(active)
+    return active
+
+
+async def _run(args: argparse.Namespace, active: dict[str, Feature], while_starting: contextlib.ExitStack) -> None:
+    address, sock = setup_server(args, reuse_port=False)
+    async with build_async_engine_client(args) as engine:
+        while_starting.close()
+        # Only now, as in EngineCore's environment it would change the key of the compile cache.
+        os.environ.setdefault("VLLM_MAX_COMPLETION_PROMPTS", os.environ.get(protocol.MAX_PROMPTS_VARIABLE, "1024"))
+        if args.enable_lora:
+            _tell_resolvers_the_models_name()
+        sock.listen(2048)  # the worker's first request now waits for the app, so nobody has to poll
+        protocol.send(await _facts(engine, active))
+        children = multiprocessing.active_children()
+        serving = asyncio.create_task(build_and_serve(_as_the_app_sees(engine, active), address, sock, args))
+        while not (engine.errored or serving.done()):
+            await asyncio.sleep(_LOOK_AGAIN_S)
+        if serving.done():
+            serving.result()
+        protocol.send(protocol.CoreDied(tuple(await _exit_codes(children))))
+        _exit()
+
+
+async def _facts(engine: Any, active: dict[str, Feature]) -> protocol.Facts:
+    config = engine.vllm_config
+    tasks = tuple(await engine.get_supported_tasks())
+    facts = protocol.Facts(
+        max_model_len=config.model_config.max_model_len,
+        max_num_seqs=config.scheduler_config.max_num_seqs,
+        kv_tokens=getattr(config.cache_config, "kv_cache_size_tokens", None) or 0,
+        generates="generate" in tasks,
+        tasks=tasks,
+        kv_bytes=config.cache_config.kv_cache_memory_bytes or 0,
     )
-    if not ADVANCE_GRAMMAR.original()(manager, as_it_was, token_ids):
-        raise ValueError("The grammar does not accept the tokens so far.")
-    request.structured_output_request.reasoning_ended = state.reasoning_ended
+    for name, feature in list(active.items()):
+        with features.may_step_aside(name, active):
+            facts = await feature.on_ready(engine, facts)
+    return replace(facts, features=tuple(active))
 
 
-def _put_on_a_budget(grammar: Any) -> None:
-    """A grammar that keeps taking too much CPU time rejects its next token, on which vLLM ends that request alone."""
-    fill_bitmask, accept_tokens, debt_s = grammar.fill_bitmask, grammar.accept_tokens, 0.0
+async def _exit_codes(children: list[Any]) -> list[int]:
+    """Returns the exit codes of the children that have ended. One of vLLM's threads may still be reaping them."""
+    ended = [child for child in children if multiprocessing.connection.wait([child.sentinel], timeout=0)]
+    for _ in range(100):
+        if all(child.exitcode is not None for child in ended):
+            break
+        await asyncio.sleep(0.01)
+    return [child.exitcode for child in ended if child.exitcode]
 
-    def timed(call: Callable[..., Any], *args: Any) -> Any:
-        nonlocal debt_s
-        began_s = time.thread_time()
-        result = call(*args)
-        debt_s += time.thread_time() - began_s
-        return result
 
-    def accept_within_budget(request_id: str, token_ids: list[int]) -> bool:
-        nonlocal debt_s
-        debt_s = max(0, debt_s - _GRAMMAR_S_PER_TOKEN * len(token_ids))
-        return debt_s <= _MOST_GRAMMAR_DEBT_S and bool(timed(accept_tokens, request_id, token_ids))
+def _exit() -> NoReturn:
+    """Skips vLLM's shutdown, which can take seconds or hang. The fork server kills what remains."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)
 
-    grammar.fill_bitmask = lambda *args: timed(fill_bitmask, *args)
-    grammar.accept_tokens = accept_within_budget
+
+def _tell_resolvers_the_models_name() -> None:
+    """vLLM's LoRA resolvers compare an adapter's base model with `--model`, which the worker has made a path."""
+    with contextlib.suppress(ImportError, AttributeError):  # they then work as they do for any model in a folder
+        from vllm.lora.resolver import LoRAResolverRegistry as registry
+
+        for name in list(registry.get_supported_resolvers()):
+            registry.register_resolver(f"{name}, by the model's name", _ResolverByName(registry.get_resolver(name)))
+
+
+@dataclass
+class _ResolverByName:
+    resolver: Any
+
+    async def resolve_lora(self, model_path: str, lora_name: str) -> Any:
+        return await self.resolver.resolve_lora(os.environ[protocol.MODEL_NAME_VARIABLE], lora_name)
+
+
+def _as_the_app_sees(engine: Any, active: dict[str, Feature]) -> Any:
+    own = generate = engine.generate
+    for feature in active.values():
+        generate = feature.wrap_generate(generate, engine)
+    return engine if generate is own else _EngineProxy(engine, generate)
+
+
+class _EngineProxy:
+    """The engine, with the features' `generate`."""
+
+    def __init__(self, engine: Any, generate: Generate) -> None:
+        self._engine = engine
+        self._generate = generate
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    async def generate(self, *args: Any, **kwargs: Any) -> Outputs:
+        with _bugs_of_features_are_fatal():
+            async with contextlib.aclosing(self._generate(*args, **kwargs)) as outputs:
+                async for output in outputs:
+                    yield output
+
+
+@dataclass
+class BugCatcher:
+    """The outermost middleware, around those of the features."""
+
+    app: App
+
+    async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
+        with _bugs_of_features_are_fatal():
+            await self.app(scope, receive, send)
+
+
+@contextlib.contextmanager
+def _bugs_of_features_are_fatal() -> Iterator[None]:
+    """vLLM would answer 500 to this request and to all like it. After a death, the worker restarts without features."""
+    try:
+        yield
+    except Exception as error:
+        if features.was_raised_by_a_feature(error):
+            features.report_fatal(error)
+        raise

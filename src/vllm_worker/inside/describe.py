@@ -1,4 +1,7 @@
-"""Writes down what this vLLM offers, so that the worker can check a deployment without importing it."""
+"""Writes down what this vLLM offers, so that the worker can check a deployment without importing it.
+
+Only the flags are essential. Any other part that cannot be read is left empty, which switches its check off.
+"""
 
 import argparse
 import contextlib
@@ -6,69 +9,76 @@ import dataclasses
 import importlib.metadata
 import json
 import os
+import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 import torch
 import transformers
 import vllm
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
-from vllm.model_executor.models import registry
-from vllm.reasoning import ReasoningParserManager
-from vllm.reasoning.basic_parsers import BaseThinkingReasoningParser
-from vllm.tool_parsers import ToolParserManager
-from vllm.transformers_utils.chat_templates.registry import CHAT_TEMPLATES_DIR
-from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
-from vllm_worker.engine.installation import is_portable
-from vllm_worker.inside import contract
-from vllm_worker.inside.patches import INSPECT_MODEL
-from vllm_worker.inside.server import make_parser
+from vllm_worker.config.features import FEATURES
+from vllm_worker.engine import protocol
+from vllm_worker.inside import core, features
 
 _FIELD_TYPES = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 _KIND_BY_PARSER = {"int": "int", "float": "float", "human_readable_int": "int", "human_readable_int_or_auto": "int"}
+_REGISTRY = "vllm.model_executor.models.registry"
+_IN_SUBPROCESS = features.Hook(_REGISTRY, "_run_in_subprocess", ("fn",))
+_CALLS_OF_THE_CORE = (
+    features.Hook(core.__name__, "setup_server", ("args", "reuse_port")),
+    features.Hook(core.__name__, "build_async_engine_client", ("args",)),
+    features.Hook(core.__name__, "build_and_serve", ("engine_client", "listen_address", "sock", "args")),
+    features.Hook("vllm.v1.engine.async_llm:AsyncLLM", "errored"),
+    features.Hook("vllm.v1.engine.async_llm:AsyncLLM", "get_supported_tasks"),
+)
+_REQUESTS = {
+    "/v1/chat/completions": "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest",
+    "/v1/completions": "vllm.entrypoints.openai.completion.protocol:CompletionRequest",
+}
+# The phases of a start, its memory, the dump of requests that is kept out of the log, and deaths.
+_LOG_PHRASES = (
+    "Loading model from scratch",
+    "Model loading took",
+    "Available KV cache memory",
+    "init engine",
+    "Dumping scheduler output",
+    *protocol.FATAL_MESSAGES,
+)
+
+find = pkgutil.resolve_name
 
 
 def main(schema_path: str, fill_registry_cache: str = "") -> None:
-    parser = make_parser()  # loads the plugins, which add to the lists below
-    version_file = Path(vllm.__file__).with_name("_version.py")
+    parser = core.make_parser()  # loads the plugins, which add to the lists below
+    actions = [(action, group.title) for group in parser._action_groups for action in group._group_actions]
+    gaps: list[str] = []
+
+    def read(what: str, reader: Callable[[], Any], otherwise: Any = ()) -> Any:
+        try:
+            return reader()
+        except Exception as error:
+            gaps.append(f"The {what} cannot be read: {error}.")
+            return otherwise
+
     description = {
         "version": vllm.__version__,
-        "version_file": str(version_file) if version_file.exists() else None,
         "device": "cuda" if torch.version.cuda else "cpu",
         "cuda_version": torch.version.cuda,
         "transformers_version": importlib.metadata.version("transformers"),
-        "flags": dict(
-            _flag(action, group.title)
-            for group in parser._action_groups
-            for action in group._group_actions
-            if action.option_strings and action.dest != "help"
-        ),
-        "template_folders": [str(CHAT_TEMPLATES_DIR)],
-        "reasoning_tokens": dict(_reasoning_tokens()),
-        "request_fields": {
-            "/v1/chat/completions": sorted(ChatCompletionRequest.model_fields),
-            "/v1/completions": sorted(CompletionRequest.model_fields),
-        },
-        "names": {
-            "architectures": sorted(registry.ModelRegistry.get_supported_archs()),
-            "transformers_architectures": sorted(name for name in dir(transformers) if name[0].isupper()),
-            "model_types": sorted({*CONFIG_MAPPING_NAMES, *_CONFIG_REGISTRY}),
-            "quantizations": sorted(QUANTIZATION_METHODS),
-            "tool_parsers": ToolParserManager.list_registered(),
-            "reasoning_parsers": ReasoningParserManager.list_registered(),
-        },
+        "package_folders": [folder for folder in sys.path if Path(folder).is_dir()],
+        "flags": dict(_flag(*pair) for pair in actions if pair[0].option_strings and pair[0].dest != "help"),
+        "template_folders": read("folder of chat templates", _template_folders),
+        "reasoning_tokens": read("tokens of the reasoning parsers", _reasoning_tokens, {}),
+        "request_fields": read("fields of a request", _request_fields, {}),
+        "names": {kind: sorted(read(kind.replace("_", " "), reader)) for kind, reader in _NAMES.items()},
     }
     if fill_registry_cache:  # as an install does
-        if breaches := contract.breaches():
-            sys.exit(f"It lacks what the worker uses: {'; '.join(breaches)}")
-        _fill_registry_cache()
+        read("model registry", _fill_registry_cache)
+    description["gaps"] = [*gaps, *_missing_hooks(), *_missing_log_phrases()]
     draft = Path(f"{schema_path}.{os.getpid()}")
     draft.write_text(json.dumps(description))
     draft.replace(schema_path)
@@ -102,20 +112,66 @@ def _kind(action: argparse.Action) -> str:
     return "json" if parser_name == "parse_dataclass" or (dict in kinds and str not in kinds) else "text"
 
 
-def _reasoning_tokens() -> Iterator[tuple[str, list[str]]]:
-    """Of the parsers that stop the start if the vocabulary lacks their two tokens."""
-    for name in ReasoningParserManager.list_registered():
+_NAMES: dict[str, Callable[[], Any]] = {
+    "architectures": lambda: find(f"{_REGISTRY}:ModelRegistry").get_supported_archs(),
+    "transformers_architectures": lambda: [name for name in dir(transformers) if name[0].isupper()],
+    "model_types": lambda: {
+        *find("transformers.models.auto.configuration_auto:CONFIG_MAPPING_NAMES"),
+        *find("vllm.transformers_utils.config:_CONFIG_REGISTRY"),
+    },
+    "quantizations": lambda: find("vllm.model_executor.layers.quantization:QUANTIZATION_METHODS"),
+    "tool_parsers": lambda: find("vllm.tool_parsers:ToolParserManager").list_registered(),
+    "reasoning_parsers": lambda: find("vllm.reasoning:ReasoningParserManager").list_registered(),
+}
+
+
+def _template_folders() -> list[str]:
+    return [str(find("vllm.transformers_utils.chat_templates.registry:CHAT_TEMPLATES_DIR"))]
+
+
+def _request_fields() -> dict[str, list[str]]:
+    return {route: sorted(find(place).model_fields) for route, place in _REQUESTS.items()}
+
+
+def _reasoning_tokens() -> dict[str, list[str]]:
+    """Returns the two tokens of each parser that stops the start if the vocabulary lacks them."""
+    manager = find("vllm.reasoning:ReasoningParserManager")
+    needs_tokens = find("vllm.reasoning.basic_parsers:BaseThinkingReasoningParser")
+    tokens = {}
+    for name in manager.list_registered():
         with contextlib.suppress(Exception):  # needs a missing library, or has tokens that depend on the tokenizer
-            parser = ReasoningParserManager.get_reasoning_parser(name)
-            if issubclass(parser, BaseThinkingReasoningParser):
+            parser = manager.get_reasoning_parser(name)
+            if issubclass(parser, needs_tokens):
                 blank = parser.__new__(parser)
-                yield name, [blank.start_token, blank.end_token]
+                tokens[name] = [blank.start_token, blank.end_token]
+    return tokens
 
 
 def _fill_registry_cache() -> None:
     """On a miss, vLLM inspects the model's class in a new interpreter, which imports everything again."""
-    INSPECT_MODEL.set(lambda inspect: inspect())
-    for model in registry.ModelRegistry.models.values():
+    _IN_SUBPROCESS.check()
+    _IN_SUBPROCESS.set(lambda inspect: inspect())
+    for model in find(f"{_REGISTRY}:ModelRegistry").models.values():
         with contextlib.suppress(Exception):  # needs a GPU or a missing library; inspected at start, if ever
-            if is_portable(model._get_cache_filename()):
+            if protocol.is_portable(model._get_cache_filename()):
                 model.inspect_model_cls()
+
+
+def _missing_hooks() -> Iterator[str]:
+    for call in _CALLS_OF_THE_CORE:
+        try:
+            call.check()
+        except features.StepAsideError as error:
+            yield f"The plain core may not start: {error}."
+    for name in FEATURES:
+        try:
+            features.checked(name)
+        except Exception as error:
+            yield f"The feature {name} steps aside: {features.reason_of(error)}."
+
+
+def _missing_log_phrases() -> list[str]:
+    package = Path(vllm.__file__).parent
+    files = [*(package / "v1").rglob("*.py"), *(package / "logging_utils").rglob("*.py")]
+    source = "".join(path.read_text() for path in files)
+    return [f"vLLM no longer logs {phrase!r}." for phrase in _LOG_PHRASES if phrase not in source]

@@ -1,83 +1,62 @@
-"""What the engine's processes tell the worker: messages through a pipe, and errors through a file.
+"""The feature `evidence`: the first exception of any process at once, and a pulse that tells a hang from a long step.
 
-vLLM's own processes may be spawned, and then have no pipe. They all share the engine's folder.
+Without it, the worker reads exceptions from the log, and watches vLLM's counters.
 """
 
-import contextlib
-import json
+import asyncio
 import logging
-import os
 import sys
 import traceback
-from pathlib import Path
-from types import CodeType
 from typing import Any
 
-from vllm_worker.engine.protocol import Message, encode
+from vllm_worker.engine import protocol
+from vllm_worker.inside.features import Feature, Hook, StepAsideError, report_fatal
 
-ERRORS_FILE_VARIABLE = "WORKER_ERRORS_FILE"
-HOLD_FILE = "hold"
-# These log an exception only when the engine is going down. Other loggers also report those of single requests.
-FATAL_MESSAGES = (
-    "EngineCore encountered a fatal",
-    "EngineCore failed to start",
-    "WorkerProc ",
-    "AsyncLLM output_handler",
-)
-# But a model worker says the same when one of these calls fails, which the engine survives.
-SURVIVED_CALLS = ("add_lora", "remove_lora", "pin_lora")
+# EngineCore answers any call only between two steps. This one changes nothing.
+_HARMLESS_CALL = Hook("vllm.v1.engine.async_llm:AsyncLLM", "is_sleeping")
+_PULSE_INTERVAL_S = 0.2
 
 
-def send(messages_fd: int, message: Message) -> None:
-    os.write(messages_fd, encode(message))
+class Evidence(Feature):
+    hooks = (_HARMLESS_CALL,)
+
+    def install(self) -> None:
+        """EngineDeadError carries no cause; only a log record does. A record factory survives any logging config."""
+        make_record = logging.getLogRecordFactory()
+
+        def make_and_report(*args: Any, **kwargs: Any) -> logging.LogRecord:
+            record = make_record(*args, **kwargs)
+            error = sys.exception()
+            if error and _is_fatal(record, error):
+                report_fatal(error)
+            return record
+
+        logging.setLogRecordFactory(make_and_report)
+
+    async def on_ready(self, engine: Any, facts: protocol.Facts) -> protocol.Facts:
+        try:
+            await _HARMLESS_CALL.get()(engine)
+        except Exception as error:  # with no pulse, every long job would be taken for a hang
+            raise StepAsideError(f"{_HARMLESS_CALL.name} raises {type(error).__name__}") from error
+        self._pulsing = asyncio.create_task(_pulse(engine))
+        return facts
 
 
-def kv_bytes_file() -> Path:
-    return Path(os.environ[ERRORS_FILE_VARIABLE]).with_name("kv_bytes")
+def _is_fatal(record: logging.LogRecord, error: BaseException) -> bool:
+    if record.levelno < logging.ERROR or not str(record.msg).startswith(protocol.FATAL_MESSAGES):
+        return False
+    functions = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
+    return "start" in str(record.msg) or protocol.SURVIVED_CALLS.isdisjoint(functions)
 
 
-def hold_file() -> Path:
-    """While it exists, the weights are not all there. It holds their headers, by folder, where those are known."""
-    return Path(os.environ[ERRORS_FILE_VARIABLE]).with_name(HOLD_FILE)
+async def _pulse(engine: Any) -> None:
+    while not engine.errored:
+        await asyncio.sleep(_PULSE_INTERVAL_S)
+        try:
+            await _HARMLESS_CALL.get()(engine)
+        except Exception:  # a call that failed proves nothing
+            continue
+        protocol.send(protocol.Pulse())
 
 
-def record(error: BaseException) -> None:
-    """Appends an exception and its causes. One write, as several processes share the file."""
-    chain: list[dict[str, Any]] = []
-    link: BaseException | None = error
-    while link is not None and len(chain) < 8:
-        types = [kind.__name__ for kind in type(link).__mro__]
-        chain.append({"types": types, "message": str(link)[:4000], "literals": _literals(link)})
-        link = link.__cause__ or link.__context__
-    line = json.dumps({"chain": chain, "functions": _functions(error)}).encode() + b"\n"
-    with contextlib.suppress(OSError, KeyError), Path(os.environ[ERRORS_FILE_VARIABLE]).open("ab", buffering=0) as file:
-        file.write(line)
-
-
-def _functions(error: BaseException) -> list[str]:
-    return [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
-
-
-def _literals(error: BaseException) -> str:
-    """The text in the source of the function that raised it. A request can have written none of that."""
-    codes: list[CodeType] = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return " ".join(text for code in codes[-1:] for text in code.co_consts if isinstance(text, str))[:8000]
-
-
-def record_errors() -> None:
-    """EngineDeadError carries no cause; only a log record does. A record factory survives any logging config."""
-    make_record = logging.getLogRecordFactory()
-
-    def make_and_note(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        entry = make_record(*args, **kwargs)
-        is_fatal = entry.levelno >= logging.ERROR and str(entry.msg).startswith(FATAL_MESSAGES)
-        error = sys.exception() if is_fatal else None
-        if error and (_is_starting(entry) or not set(SURVIVED_CALLS).intersection(_functions(error))):
-            record(error)
-        return entry
-
-    logging.setLogRecordFactory(make_and_note)
-
-
-def _is_starting(entry: logging.LogRecord) -> bool:
-    return "start" in str(entry.msg)
+FEATURE = Evidence()

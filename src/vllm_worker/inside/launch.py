@@ -1,4 +1,4 @@
-"""The script that the engine's interpreter runs: `launch.py COMMAND ARGUMENT...`."""
+"""The script that the engine's interpreter runs: `launch.py MODULE ARGUMENT...`."""
 
 import importlib
 import importlib.util
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def _load_package() -> None:
-    """By its location. Adding its parent to sys.path would expose the worker's libraries, which clash with vLLM's."""
+    """Loads it by its location. Adding its parent to sys.path would expose libraries that clash with vLLM's."""
     spec = importlib.util.spec_from_file_location("vllm_worker", Path(__file__).parents[1] / "__init__.py")
     assert spec and spec.loader
     sys.modules["vllm_worker"] = importlib.util.module_from_spec(spec)
@@ -17,8 +17,7 @@ def _load_package() -> None:
 if __name__ == "__main__":
     _load_package()
     importlib.import_module(f"vllm_worker.inside.{sys.argv[1]}").main(*sys.argv[2:])
-elif __name__ == "__mp_main__":  # a process that vLLM spawned, where a forked one would have inherited these
+elif __name__ == "__mp_main__":  # a process that vLLM spawned, where a forked one would have inherited all this
     _load_package()
     importlib.import_module("vllm_worker.lifetime").die_with_parent()
-    importlib.import_module("vllm_worker.inside.evidence").record_errors()
-    importlib.import_module("vllm_worker.inside.core").install()
+    importlib.import_module("vllm_worker.inside.features").install_in_spawned_process()

@@ -15,7 +15,7 @@ import aiohttp
 import orjson
 
 from vllm_worker.diagnosis.wording import one_line
-from vllm_worker.failures import Failure
+from vllm_worker.failures import Code, Failure
 from vllm_worker.jobs import replies
 from vllm_worker.logs import log
 from vllm_worker.model import adapters
@@ -157,5 +157,5 @@ async def _unload(adapter: Adapter) -> None:
 
 def _cannot_copy(error: OSError) -> Failure:
     return Failure(
-        "disk_full", f"An adapter could not be copied ({error.strerror}).", "Retry, or enlarge the container disk."
+        Code.DISK_FULL, f"An adapter could not be copied ({error.strerror}).", "Retry, or enlarge the container disk."
     )

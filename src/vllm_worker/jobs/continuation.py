@@ -1,6 +1,6 @@
 """Lets a stream go on after the engine died under it.
 
-The request is sent again with its tape (engine/child/tape.py), from which vLLM's app makes the same events once more.
+The request is sent again with its tape (inside/resume.py), from which vLLM's app makes the same events once more.
 Those that the caller already has are checked and dropped, and the new ones get the ids that the caller knows. If the
 events do not agree, the job fails rather than say something else.
 """
@@ -36,9 +36,12 @@ class _Lane:
 
 class Continuation:
     def __init__(self, route: str, body: Body, *, paced: bool, may_join: bool = True) -> None:
-        self._body, self._paced, self._may_join = body, paced, may_join
+        self._body = body
         self._can_resume = route in routes.RESUMABLE and not _needs_more_than_tokens(route, body)
-        self.token_count = self.prompt_tokens = 0
+        self._is_paced = paced and self._can_resume
+        self._may_join = may_join
+        self.token_count = 0
+        self.prompt_tokens = 0
         self._tape: list[Any] = []
         self._lanes: dict[Any, _Lane] = defaultdict(_Lane)
         self._known_as: dict[Any, Any] = {}  # the caller's id, by the new stream's
@@ -50,20 +53,23 @@ class Continuation:
 
     def next_request(self) -> Body:
         if not self._lanes:  # the caller has seen nothing, so nothing binds the next run
-            self._tape, self.token_count = [], 0
+            self._tape = []
+            self.token_count = 0
         for lane in self._lanes.values():
             lane.position = 0
         self._known_as = {}
         return self._body
 
     def envelope(self) -> Body | None:
-        if not self._can_resume:
-            return None
-        return {
-            protocol.TAPE: self._tape,
-            protocol.PACE_S: PACE_S if self._paced else 0,
-            protocol.MAY_JOIN: self._may_join,
-        }
+        return {protocol.TAPE: self._tape} if self._can_resume else None
+
+    def do_without_tape(self) -> None:
+        self._can_resume = False
+
+    def pacing_headers(self) -> dict[str, str]:
+        if not self._is_paced:
+            return {}
+        return {protocol.JOIN_HEADER if self._may_join else protocol.BATCH_HEADER: str(PACE_S)}
 
     def takes(self, event: Event) -> bool:
         """Whether the event is the tape's, and not for the caller. Raises DivergedError."""
@@ -88,7 +94,8 @@ class Continuation:
                 raise DivergedError
             return True
         lane = self._lanes[event.choices[0].get("index") if event.choices else None]
-        checksum, slots = _checksum(event), list(_id_slots(event.data))
+        checksum = _checksum(event)
+        slots = list(_id_slots(event.data))
         lane.position += 1
         if lane.position <= len(lane.sent):
             sent_checksum, sent_ids = lane.sent[lane.position - 1]
@@ -96,8 +103,9 @@ class Continuation:
                 raise DivergedError
             self._known_as |= {holder[key]: known for (holder, key), known in zip(slots, sent_ids, strict=True)}
             return False
-        for holder, key in slots if self._known_as else ():
-            holder[key] = self._known_as.get(holder[key], holder[key])
+        if self._known_as:
+            for holder, key in slots:
+                holder[key] = self._known_as.get(holder[key], holder[key])
         ids = tuple(holder[key] for holder, key in slots)
         self._last_ids = self._last_ids if ids == self._last_ids else ids  # most events share one tuple
         lane.sent.append((checksum, self._last_ids))
@@ -126,10 +134,11 @@ def _id_slots(node: Body) -> Iterator[tuple[Body, str]]:
 
 
 def _checksum(event: Event) -> int:
-    """Of what the event says, without its ids, usage and logprobs."""
+    """Covers what the event says, without its ids, usage and logprobs."""
     holder = event.choices[0] if event.choices else event.data or {}
     delta = holder.get("delta")
-    parts = [holder, delta] if isinstance(delta, dict) else [holder, {"text": delta}]
-    parts += [call.get("function") or {} for call in parts[1].get("tool_calls") or ()]
-    said = [text for part in parts for key in _TEXT_KEYS if isinstance(text := part.get(key), str)]
+    if not isinstance(delta, dict):
+        delta = {"text": delta}
+    functions = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
+    said = [part[key] for part in (holder, delta, *functions) for key in _TEXT_KEYS if isinstance(part.get(key), str)]
     return zlib.crc32(f"{said}{holder.get('finish_reason')}".encode(errors="replace"))

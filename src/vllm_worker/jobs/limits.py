@@ -152,6 +152,14 @@ def _check_counts(body: Body, settings: Settings, input_is_batch: bool) -> None:
             raise invalid_request(message, "Split the request, or raise MAX_PROMPTS on the endpoint.", key)
 
 
+def check_input_items(body: Body) -> None:
+    """vLLM spends 4 ms and 2 MB on each bad item of /v1/responses. The feature `guards` finds the less plain ones."""
+    items = body.get("input")
+    for index, item in enumerate(items if isinstance(items, list) else ()):
+        if not (isinstance(item, dict) and item.keys() & {"type", "role", "id"}):
+            raise invalid_request(f"input.{index} is not a valid input item.", "Give it a role or a type.", "input")
+
+
 def check_text_to_tokenize(body: Body, context_tokens: int) -> None:
     """Other routes have the context as their limit. A tokenizer takes 40 bytes of memory for each character."""
     most_characters = max(_LEAST_TEXT_LIMIT, _CHARACTERS_PER_TOKEN * context_tokens)

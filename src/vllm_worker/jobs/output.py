@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from vllm_worker.config.settings import Settings
-from vllm_worker.failures import Failure
+from vllm_worker.failures import Code, Failure
 from vllm_worker.jobs import routes
 from vllm_worker.jobs.calls import Body, Call
 from vllm_worker.jobs.limits import batch_length, choice_count
@@ -87,7 +87,7 @@ def error_event(route: str, failure: Failure) -> Event:
 
 
 def result_too_large(what: str, fix: str = "Ask for less: fewer tokens, choices, logprobs or inputs.") -> Failure:
-    return Failure("result_too_large", what, fix)
+    return Failure(Code.RESULT_TOO_LARGE, what, fix)
 
 
 class JobOutput:

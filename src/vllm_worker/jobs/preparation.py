@@ -1,40 +1,35 @@
 """From a call to the body that vLLM gets. It runs before the job takes a place on the engine."""
 
-from dataclasses import dataclass
-
 from vllm_worker.config.values import closest
 from vllm_worker.failures import invalid_request, quoted
 from vllm_worker.jobs import routes
-from vllm_worker.jobs.calls import Body, Call, printable
-from vllm_worker.jobs.limits import check_limits, check_text_to_tokenize
+from vllm_worker.jobs.calls import Body, printable
+from vllm_worker.jobs.job import Job
+from vllm_worker.jobs.limits import check_input_items, check_limits, check_text_to_tokenize
 from vllm_worker.jobs.media import inline_audio, inline_media
 from vllm_worker.startup.launcher import Engine
 
 TOOLS_UNSEEN = "The model has not seen the tools: its chat template ignores them. CUSTOM_CHAT_TEMPLATE can change that."
 
 
-@dataclass
-class Request:
-    body: Body | None
-    has_default_length: bool = False
-    warning: str | None = None
-
-
-async def prepare(call: Call, engine: Engine) -> Request:
-    """Raises Failure. Of the engine, which may be down, it reads only what a restart keeps."""
+async def prepare(job: Job, engine: Engine) -> None:
+    """Gives the job its body. Raises Failure. Of the engine, which may be down, it reads only what a restart keeps."""
+    call = job.call
     if call.body is None:
-        return Request(None)
-    deployment, settings = engine.deployment, engine.deployment.settings
+        return
+    deployment = engine.deployment
+    settings = deployment.settings
     check_limits(call.body, settings, input_is_batch=call.route != routes.RESPONSES)
     if call.metadata:
         check_limits({"metadata": call.metadata}, settings, input_is_batch=False)
     body = dict(call.body)
     if call.route == routes.RESPONSES:
         _check_stateless(body, keeps_state=deployment.env.get("VLLM_ENABLE_RESPONSES_API_STORE") == "1")
+        check_input_items(body)
     if call.route in routes.TOKENIZING:
         check_text_to_tokenize(body, engine.facts.max_model_len)
     if call.plain:
-        body = translate(call.route, body, engine.schema.request_fields[call.route])
+        body = translate(call.route, body, engine.schema.request_fields.get(call.route, frozenset()))
         if body.keys() != call.body.keys():
             check_limits(body, settings, input_is_batch=True)
         if call.stream and settings.plain_stream_format == "objects":
@@ -43,15 +38,20 @@ async def prepare(call: Call, engine: Engine) -> Request:
         body["model"] = deployment.served_names[0]
     if isinstance(body.get("request_id"), str):  # vLLM logs it as it is
         body["request_id"] = printable(body["request_id"])
-    request = Request(body)
     default_length = settings.default_max_tokens if call.plain else settings.openai_default_max_tokens
     has_length = body.get("max_tokens") is not None or body.get("max_completion_tokens") is not None
     if default_length and not has_length and call.route in (routes.CHAT, routes.COMPLETIONS):
-        body["max_tokens"], request.has_default_length = default_length, True
+        body["max_tokens"] = default_length
+        job.has_default_length = True
     if body.get("tools") and body.get("tool_choice") != "none" and not engine.takes_tools:
-        request.warning = TOOLS_UNSEEN
-    await (inline_audio if call.route in routes.AUDIO else inline_media)(body, deployment)
-    return request
+        job.warning = TOOLS_UNSEEN
+    if call.route in routes.AUDIO:
+        await inline_audio(body, deployment)
+    else:
+        await inline_media(body, deployment)
+    job.body = body
+    if call.route not in routes.WITHOUT_THE_MODEL:
+        job.request = body
 
 
 def _check_stateless(body: Body, *, keeps_state: bool) -> None:
@@ -72,15 +72,17 @@ _RENAMED = {
     "num_return_sequences": "n",
     "guided_decoding": "structured_outputs",
 }
-_GUIDED = ("json", "regex", "choice", "grammar")
+_GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
 
 def translate(route: str, given: Body, known: frozenset[str]) -> Body:
+    """Returns a plain job's parameters under vLLM's names. vLLM would drop an unknown one without a word."""
     body: Body = {}
     for name, value in given.items():
-        if name.removeprefix("guided_") in _GUIDED and name.startswith("guided_"):
-            name, value = "structured_outputs", {name.removeprefix("guided_"): value}
         current = _RENAMED.get(name, name)
+        if name in _GUIDED:
+            current = "structured_outputs"
+            value = {name.removeprefix("guided_"): value}
         if body.setdefault(current, value) != value:
             raise invalid_request(f"{current} is given twice, with different values.", "Keep one of them.", current)
     if body.get("best_of") in (1, body.get("n", 1)):  # then it never did anything
@@ -90,16 +92,17 @@ def translate(route: str, given: Body, known: frozenset[str]) -> Body:
     if isinstance(body.get("do_sample"), bool) and not body.pop("do_sample"):
         body["temperature"] = 0
     _logprobs(route, body)
-    if unknown := next((name for name in body if name not in known), None):
-        guess = closest(unknown, known)
-        kind = "messages" if route == routes.CHAT else "prompt"
-        fix = f"Did you mean {guess}?" if guess else "Remove it."
-        raise invalid_request(f"{quoted(unknown)} is not a parameter of a {kind} job.", fix, unknown[:80])
+    for name in body:
+        if known and name not in known:
+            guess = closest(name, known)
+            kind = "messages" if route == routes.CHAT else "prompt"
+            fix = f"Did you mean {guess}?" if guess else "Remove it."
+            raise invalid_request(f"{quoted(name)} is not a parameter of a {kind} job.", fix, name[:80])
     return body
 
 
 def _logprobs(route: str, body: Body) -> None:
-    """A count for the engine and for completions, but a switch for chat."""
+    """It is a count for the engine and for completions, but a switch for chat."""
     value = body.get("logprobs")
     if route == routes.CHAT and type(value) is int:
         body |= {"logprobs": True, "top_logprobs": body.get("top_logprobs", value)}

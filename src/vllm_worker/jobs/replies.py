@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from vllm_worker.failures import Failure
+from vllm_worker.failures import Code, Failure
 from vllm_worker.jobs.sse import Event
 
 # vLLM prints pydantic's errors as Python dicts, with the caller's input in them.
@@ -39,7 +39,7 @@ class NoAnswerError(Exception):
 
 def no_answer(what: str, *, by_vllm: bool = False) -> NoAnswerError:
     fix = "Retry. If it happens again, look in the worker's log for vLLM's error."
-    return NoAnswerError(Failure("internal_error", f"The engine {what}.", fix), by_vllm)
+    return NoAnswerError(Failure(Code.INTERNAL_ERROR, f"The engine {what}.", fix), by_vllm)
 
 
 def on_a_live_engine(error: NoAnswerError, body: dict[str, Any] | None) -> Failure:
@@ -49,7 +49,7 @@ def on_a_live_engine(error: NoAnswerError, body: dict[str, Any] | None) -> Failu
     if (key := next(constrains, None)) is None or not error.by_vllm:
         return error.failure
     message = f"vLLM could not follow {key}: it does not compile, is circular, or would slow every other request."
-    return Failure("invalid_request", message, "Send a simpler schema or grammar.", param=key)
+    return Failure(Code.INVALID_REQUEST, message, "Send a simpler schema or grammar.", param=key)
 
 
 def is_about_length(refusal: Failure) -> bool:
@@ -64,7 +64,7 @@ def error_of_response(route: str, status: int, content: bytes) -> Exception:
     error = body.get("error", body) if isinstance(body, dict) else {}
     if status in (404, 405) and "Not Found" in (error.get("detail"), error.get("message")):
         fix = "Use a route of the model's task: chat, embeddings, rerank, classify or transcriptions."
-        return Failure("invalid_request", f"This model does not serve {route}.", fix, http_status=404)
+        return Failure(Code.INVALID_REQUEST, f"This model does not serve {route}.", fix, http_status=404)
     return _error(status, error)
 
 
@@ -93,7 +93,7 @@ def _error(status: int, error: Any) -> Exception:
     fix = next((fix for words, fix in _FIXES if words in message), "Correct the request.")
     param = fields.get("param")
     return Failure(
-        "invalid_request",
+        Code.INVALID_REQUEST,
         message,
         fix,
         param=str(param).removeprefix("body.") if param else None,

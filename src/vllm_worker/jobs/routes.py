@@ -2,7 +2,7 @@
 
 import re
 
-from vllm_worker.failures import Failure, quoted
+from vllm_worker.failures import Code, Failure, quoted
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -67,7 +67,7 @@ def allowed_route(typed: str, method: str | None = None) -> str:
     route = MODELS if model_in(typed) else _SPELLINGS.get(_path(typed).lower())
     if route is None or (method is not None and method.strip().upper() != METHODS[route]):
         raise Failure(
-            "route_not_allowed",
+            Code.ROUTE_NOT_ALLOWED,
             f"{quoted(f'{method} {typed}' if method else typed)} is not served.",
             f"Use one of: {', '.join(f'{verb} {path}' for path, verb in METHODS.items())}.",
         )

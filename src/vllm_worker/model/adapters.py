@@ -15,7 +15,7 @@ from typing import cast
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.references import Reference
 from vllm_worker.config.values import parse_list
-from vllm_worker.failures import Failure, Fault, quoted
+from vllm_worker.failures import Code, Failure, Fault, quoted
 from vllm_worker.model.checkpoint import Checkpoint
 from vllm_worker.model.download import Downloader
 from vllm_worker.model.locate import Located
@@ -126,7 +126,7 @@ class AdapterStore:
         try:
             repo = Repo.open(reference, token.get_secret_value() if token else None)
         except Failure as failure:
-            if failure.code == "model_not_found":
+            if failure.code == Code.MODEL_NOT_FOUND:
                 return None
             raise
         if repo.repo_id.lower().partition("/")[0] != path.partition("/")[0]:  # it has moved to another owner
@@ -167,11 +167,11 @@ def _in_folder(root: Path, name: str) -> Folder | None:
 
 def unusable(name: str, reason: str) -> Failure:
     fix = "Name a LoRA adapter of this endpoint's model, or merge this one into its model."
-    return Failure("invalid_request", f"The adapter {quoted(name)} cannot be served: {reason}.", fix, param="model")
+    return Failure(Code.INVALID_REQUEST, f"The adapter {quoted(name)} cannot be served: {reason}.", fix, param="model")
 
 
 def as_the_requests(name: str, failure: Failure) -> Failure:
     """What would be the deployment's fault for a model is one request's for an adapter."""
-    if failure.code == "disk_full":
+    if failure.code == Code.DISK_FULL:
         return replace(failure, may_pass_elsewhere=True)
     return unusable(name, failure.message.rstrip(".")) if failure.fault is Fault.DEPLOYMENT else failure

@@ -45,6 +45,11 @@ class Checkpoint:
         return self.weights.packed_bytes + self.weights.float_values * (4 if self.stored_dtype == "float32" else 2)
 
     @property
+    def architectures(self) -> list[str]:
+        listed = self.config.get("architectures")
+        return [str(name) for name in listed] if isinstance(listed, list) else []
+
+    @property
     def model_type(self) -> str:
         return str(self.config.get("model_type", ""))
 

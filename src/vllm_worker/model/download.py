@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, cast
 
-from vllm_worker.failures import Failure, quoted
+from vllm_worker.failures import Code, Failure, quoted
 from vllm_worker.logs import log, progress
 from vllm_worker.model import cache
 from vllm_worker.model.locate import Located
@@ -90,7 +90,7 @@ class Downloader:
             free = shutil.disk_usage(root).free
             if needed > free:
                 raise Failure(
-                    "disk_full",
+                    Code.DISK_FULL,
                     f"The download needs {gib(needed)} GiB, but {root} has {gib(free)} GiB free.",
                     f"Enlarge the container disk or the network volume by {(needed - free) // 10**9 + 5} GB.",
                     {"needed_gib": gib(needed), "free_gib": gib(free)},
@@ -155,14 +155,14 @@ class Downloader:
     def _stalled(self, repo: "Repo") -> Failure:
         message = f"The download of {repo.label} made no progress for {self.stall_timeout_s:g} s."
         fix = "Retry. If the network is merely slow, raise VLLM_STARTUP_TIMEOUT."
-        return Failure("startup_timeout", message, fix, {"phase": "download"})
+        return Failure(Code.STARTUP_TIMEOUT, message, fix, {"phase": "download"})
 
     def _root(self, part: Located) -> Path:
         own = [part.copy.parents[2]] if part.copy else []
         if root := cache.first_writable([*own, *self.roots]):
             return root
         message = f"No cache folder can be written: tried {', '.join(map(str, self.roots))}."
-        raise Failure("disk_full", message, "Set BASE_PATH to a folder that is writable and has room.")
+        raise Failure(Code.DISK_FULL, message, "Set BASE_PATH to a folder that is writable and has room.")
 
 
 @dataclass
@@ -206,7 +206,7 @@ class _Copy:
                 path.unlink(missing_ok=True)
         message = f"{quoted(name)} of {self.repo.label} keeps arriving with other bytes than the Hub's hash says."
         fix = "Retry later. If HF_ENDPOINT names a mirror or a proxy, check that."
-        raise Failure("download_failed", message, fix, {"cause": "hash"})
+        raise Failure(Code.DOWNLOAD_FAILED, message, fix, {"cause": "hash"})
 
     def _is_right(self, name: str) -> bool:
         self.hashing.add(name)

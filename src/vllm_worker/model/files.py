@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from fnmatch import fnmatch
 
-from vllm_worker.failures import Failure, quoted
+from vllm_worker.failures import Code, Failure, quoted
 from vllm_worker.model.source import Source, read_json
 
 _REDUNDANT = re.compile(
@@ -116,7 +116,7 @@ def _gguf_files(source: Source, wanted: str | None) -> list[str]:
     choices = sorted(by_model)
     found = f"{len(chosen)} GGUF files" + (f" that match {quoted(wanted)}" if wanted else "")
     fix = f"Set GGUF_FILE to one of: {', '.join(choices[:30])}." if choices else "Unset GGUF_FILE and LOAD_FORMAT."
-    raise Failure("invalid_config", f"{source.label} has {found}; exactly one is needed.", fix, {"choices": choices})
+    raise Failure(Code.INVALID_CONFIG, f"{source.label} has {found}; exactly one is needed.", fix, {"choices": choices})
 
 
 def _is_wanted(wanted: str | None, model: str, shards: list[str]) -> bool:

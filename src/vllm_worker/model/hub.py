@@ -14,7 +14,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors, utils
 
 from vllm_worker.config.references import Reference
-from vllm_worker.failures import Failure, quoted
+from vllm_worker.failures import Code, Failure, quoted
 from vllm_worker.logs import log
 
 T = TypeVar("T")
@@ -171,23 +171,23 @@ def _explain(error: BaseException, reference: Reference, token: str | None) -> F
     if isinstance(error, errors.RevisionNotFoundError):
         pin = {"MODEL_NAME": "MODEL_REVISION", "TOKENIZER_NAME": "TOKENIZER_REVISION"}.get(variable, variable)
         message = f"{name} has no revision {quoted(reference.revision)}."
-        return Failure("revision_not_found", message, f"Set {pin} to one of its branches, tags or commits.")
+        return Failure(Code.REVISION_NOT_FOUND, message, f"Set {pin} to one of its branches, tags or commits.")
     if isinstance(error, errors.GatedRepoError) or (status == 403 and not isinstance(error, errors.DisabledRepoError)):
         reason = "HF_TOKEN does not give access to it" if token else "HF_TOKEN is not set"
         fix = "Accept its terms on the Hub, and set HF_TOKEN to a token of that account that can read gated repos."
-        return Failure("model_gated", f"{name} is gated or restricted, and {reason}.", fix)
+        return Failure(Code.MODEL_GATED, f"{name} is gated or restricted, and {reason}.", fix)
     if status == 401 and token and not isinstance(error, errors.RepositoryNotFoundError):
-        return Failure("model_gated", "The Hub rejected HF_TOKEN.", "Set HF_TOKEN to a valid token, or unset it.")
+        return Failure(Code.MODEL_GATED, "The Hub rejected HF_TOKEN.", "Set HF_TOKEN to a valid token, or unset it.")
     if status in (401, 403, 404) and not isinstance(error, errors.RemoteEntryNotFoundError):
         fix = f"Check the spelling of {variable}. For a private repo, set HF_TOKEN to a token that can read it."
-        return Failure("model_not_found", f"The Hub has no model {name} that this worker may see.", fix)
+        return Failure(Code.MODEL_NOT_FOUND, f"The Hub has no model {name} that this worker may see.", fix)
     if isinstance(error, errors.HFValidationError):
-        return Failure("model_not_found", f"{name} is not a repo id.", f"Set {variable} to one such as org/name.")
+        return Failure(Code.MODEL_NOT_FOUND, f"{name} is not a repo id.", f"Set {variable} to one such as org/name.")
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(
         words in str(error) for words in ("No space left", "quota exceeded")
     ):
         fix = "Enlarge the container disk or the network volume."
-        return Failure("disk_full", f"The disk filled up while {name} was downloading.", fix)
+        return Failure(Code.DISK_FULL, f"The disk filled up while {name} was downloading.", fix)
     cause = f"HTTP {status}" if status else type(error).__name__
     fix = "Retry later. A network volume or a baked image lets workers start without the Hub."
-    return Failure("download_failed", f"The Hub did not deliver {name} ({cause}).", fix, {"cause": cause})
+    return Failure(Code.DOWNLOAD_FAILED, f"The Hub did not deliver {name} ({cause}).", fix, {"cause": cause})

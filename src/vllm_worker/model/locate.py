@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.references import Reference
-from vllm_worker.failures import Failure, quoted
+from vllm_worker.failures import Code, Failure, quoted
 from vllm_worker.logs import log
 from vllm_worker.model import cache
 from vllm_worker.model.files import wanted_files
@@ -51,7 +51,7 @@ def locate(
         broken = broken or snapshot
     if is_offline:
         message = f"There is no complete copy of {quoted(reference.name, 200)} on disk, and HF_HUB_OFFLINE is set."
-        raise Failure("model_not_found", message, f"Unset HF_HUB_OFFLINE, or check {reference.variable}.")
+        raise Failure(Code.MODEL_NOT_FOUND, message, f"Unset HF_HUB_OFFLINE, or check {reference.variable}.")
 
     from vllm_worker.model.hub import Repo  # slow to import, and a whole copy does without it
 
@@ -93,12 +93,12 @@ def _folder(reference: Reference) -> Folder:
     except (OSError, ValueError, RuntimeError):
         pass
     fix = f"Check {reference.variable}. On serverless workers the network volume is at /runpod-volume, not /workspace."
-    raise Failure("model_not_found", f"There is no folder {quoted(reference.name, 200)} on this worker.", fix)
+    raise Failure(Code.MODEL_NOT_FOUND, f"There is no folder {quoted(reference.name, 200)} on this worker.", fix)
 
 
 def _check(source: Source, needs: Needs, reference: Reference) -> Located:
     weight_files = needs(source)
     if missing := [name for name in weight_files if name not in source.files]:
         message = f"{source.label} lacks {len(missing)} of its weight files, such as {quoted(missing[0])}."
-        raise Failure("model_not_found", message, f"Complete the copy, or set {reference.variable} to another one.")
+        raise Failure(Code.MODEL_NOT_FOUND, message, f"Complete the copy, or set {reference.variable} to another one.")
     return Located(source, weight_files)

@@ -7,7 +7,7 @@ from pathlib import Path
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import AUTO
 from vllm_worker.config.references import Reference, parse_reference
-from vllm_worker.failures import Failure
+from vllm_worker.failures import Code, Failure
 from vllm_worker.model import adapters, cache, files
 from vllm_worker.model.checkpoint import Checkpoint, read_checkpoint
 from vllm_worker.model.locate import Located, Needs, locate
@@ -131,11 +131,13 @@ def _model_needs(deployment: Deployment, planning_only: bool) -> Needs:
         if _is_gguf(weights):
             if not (planning_only or deployment.tokenizer or (has_config and files.has_tokenizer(source))):
                 message = f"{source.label} is GGUF, which vLLM loads with the original model's config and tokenizer."
-                raise Failure("invalid_config", message, "Set TOKENIZER_NAME to the repo that it was converted from.")
+                raise Failure(
+                    Code.INVALID_CONFIG, message, "Set TOKENIZER_NAME to the repo that it was converted from."
+                )
             return weights
         if not has_config and "adapter_config.json" in source.files:
             fix = "Set MODEL_NAME to its base model, and name the adapter in LORA_MODULES as name=repo."
-            raise Failure("unsupported_model", f"{source.label} is a LoRA adapter, not a model.", fix)
+            raise Failure(Code.UNSUPPORTED_MODEL, f"{source.label} is a LoRA adapter, not a model.", fix)
         if not has_config:
             raise _lacks(source, "config.json", "MODEL_NAME", "a model in the Hugging Face format")
         if planning_only or _verifier(source):
@@ -146,7 +148,7 @@ def _model_needs(deployment: Deployment, planning_only: bool) -> Needs:
             options.get("skip_tokenizer_init") or options.get("tokenizer_mode", "auto") not in _USUAL_TOKENIZERS
         )
         if not (deployment.tokenizer or has_own_way or files.has_tokenizer(source)):
-            raise _lacks(source, "tokenizer", "TOKENIZER_NAME", "a repo that has one", "invalid_config")
+            raise _lacks(source, "tokenizer", "TOKENIZER_NAME", "a repo that has one", Code.INVALID_CONFIG)
         return weights
 
     return needs
@@ -158,29 +160,31 @@ def _gguf_file(model: Reference) -> str | None:
 
 def _tokenizer_needs(source: Source) -> list[str]:
     if not files.has_tokenizer(source):
-        raise _lacks(source, "tokenizer", "TOKENIZER_NAME", "a repo that has one", "invalid_config")
+        raise _lacks(source, "tokenizer", "TOKENIZER_NAME", "a repo that has one", Code.INVALID_CONFIG)
     return []
 
 
 def _draft_needs(source: Source) -> list[str]:
     if weights := files.weight_files(source, "auto", None):
         return weights
-    raise _lacks(source, "weights", "SPECULATIVE_MODEL", "a draft model", "invalid_config")
+    raise _lacks(source, "weights", "SPECULATIVE_MODEL", "a draft model", Code.INVALID_CONFIG)
 
 
 def _adapter_needs(source: Source) -> list[str]:
     if "adapter_config.json" in source.files and (weights := files.adapter_files(source)):
         return weights
-    raise _lacks(source, "adapter_config.json and adapter weights", "LORA_MODULES", "PEFT adapters", "invalid_config")
+    raise _lacks(
+        source, "adapter_config.json and adapter weights", "LORA_MODULES", "PEFT adapters", Code.INVALID_CONFIG
+    )
 
 
 def _rank(source: Source) -> int:
     config = read_json(source, "adapter_config.json")
     if reason := adapters.unsupported_feature(config):
         fix = "Take it out of LORA_MODULES, or merge it into its model and set MODEL_NAME to the result."
-        raise Failure("invalid_config", f"vLLM cannot load the adapter {source.label}: {reason}.", fix)
+        raise Failure(Code.INVALID_CONFIG, f"vLLM cannot load the adapter {source.label}: {reason}.", fix)
     return adapters.lora_rank(config)
 
 
-def _lacks(source: Source, what: str, variable: str, remedy: str, code: str = "unsupported_model") -> Failure:
+def _lacks(source: Source, what: str, variable: str, remedy: str, code: Code = Code.UNSUPPORTED_MODEL) -> Failure:
     return Failure(code, f"{source.label} has no {what}.", f"Set {variable} to {remedy}.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from vllm_worker.failures import Failure, quoted
+from vllm_worker.failures import Code, Failure, quoted
 
 MAX_JSON_BYTES = 64 * 2**20
 _DEEPEST_LEVEL = 4
@@ -92,7 +92,7 @@ class DamagedFileError(Failure):
 
 def damaged(source: Source, name: str, what: str) -> Failure:
     return DamagedFileError(
-        "unsupported_model",
+        Code.UNSUPPORTED_MODEL,
         f"{quoted(name)} of {source.label} {what}.",
         "Replace or delete the damaged copy, or set MODEL_NAME to another checkpoint.",
     )

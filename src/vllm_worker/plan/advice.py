@@ -1,18 +1,20 @@
 """Ways out of a plan that does not fit. Each has passed the planner itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from vllm_worker.config.flags import AUTO_CONTEXT, Options, as_variables
 from vllm_worker.config.values import parse_list
-from vllm_worker.failures import Failure
+from vllm_worker.failures import Code, Failure
 from vllm_worker.model.checkpoint import Quantization, quantized_weights
 from vllm_worker.plan.hardware import GPU_COUNTS, POOLS, Card, Pool, empty_cards
 from vllm_worker.plan.memory import DEFAULT_UTILIZATION
-from vllm_worker.plan.ranking import cheapest_pool as cheapest_pool
-from vllm_worker.plan.ranking import is_comfortable as is_comfortable
-from vllm_worker.plan.setup import Case
+from vllm_worker.plan.setup import Setup
 from vllm_worker.plan.verdict import Plan, context_floor, make_plan
+
+CLOSE_PRICE = 1.1  # within this factor, fewer GPUs are the better choice
+_USEFUL_CONTEXT = 8192  # a pool is recommended only if it holds this much, or all that the model has
+_ROOM_FOR_THE_UNKNOWN = 0.2
 
 
 @dataclass(frozen=True)
@@ -29,20 +31,31 @@ class PoolPlan:
     count: int
     plan: Plan
 
+    @property
+    def name(self) -> str:
+        return f"{self.count} x {self.pool.id}"
 
-def advised_plan(case: Case) -> Plan:
-    plan = make_plan(case)
+    @property
+    def usd_per_hour(self) -> float:
+        return self.pool.usd_per_hour(self.count) or 0
+
+
+def advised_plan(setup: Setup) -> Plan:
+    plan = make_plan(setup)
     failure = plan.failure
     if failure is None or not failure.cause.is_about_size:
         return plan
-    return replace(plan, failure=_with_ways(failure, ways_out(case)))
+    return replace(plan, failure=_with_ways(failure, ways_out(setup)))
 
 
-def advise_after_start(case: Case, failure: Failure) -> Failure:
-    """For weights that vLLM found too large. The plan was wrong, so only what surely gives more room is advised."""
-    ways = [way for way in _settings(case) if "quantization" in way.settings]
-    room_bytes = case.hardware.total_bytes * case.hardware.count
-    return _with_ways(failure, [*ways, *_other_checkpoint(case), *_other_gpus(case, more_than_bytes=room_bytes)])
+def advise_after_start(setup: Setup, failure: Failure, gpu_size: str = "") -> Failure:
+    """If vLLM found the weights too large, the plan was wrong. So only what surely gives more room is advised."""
+    if failure.code == Code.GPU_OUT_OF_MEMORY and failure.cause.phase == "weights":
+        ways = [way for way in _settings(setup) if "quantization" in way.settings]
+        ways += _other_checkpoint(setup)
+        ways += _other_gpus(setup, more_than_bytes=setup.hardware.total_bytes * setup.hardware.count)
+        failure = _with_ways(failure, ways)
+    return considering_the_pool(failure, setup, gpu_size)
 
 
 def _with_ways(failure: Failure, ways: list[WayOut]) -> Failure:
@@ -53,32 +66,33 @@ def _with_ways(failure: Failure, ways: list[WayOut]) -> Failure:
     return replace(failure, fix=fix, remedy=None, details=failure.details | {"ways_out": listed})
 
 
-def ways_out(case: Case) -> list[WayOut]:
+def ways_out(setup: Setup) -> list[WayOut]:
     """Least costly first: settings, then another checkpoint, then other GPUs."""
-    return [*_settings(case), *_other_checkpoint(case), *_other_gpus(case)]
+    return [*_settings(setup), *_other_checkpoint(setup), *_other_gpus(setup)]
 
 
-def _other_checkpoint(case: Case) -> Iterator[WayOut]:
-    if (four_bit := _four_bit(case)) and starts(plan := make_plan(four_bit), case):
-        unset = " and unset QUANTIZATION" if "quantization" in case.options else ""
+def _other_checkpoint(setup: Setup) -> Iterator[WayOut]:
+    if (four_bit := _four_bit(setup)) and starts(plan := make_plan(four_bit), setup):
+        unset = " and unset QUANTIZATION" if "quantization" in setup.options else ""
         text = f"Set MODEL_NAME to a 4-bit (AWQ or GPTQ) checkpoint of this model{unset}: {_context(plan)}."
         yield WayOut(text)
 
 
-def _other_gpus(case: Case, more_than_bytes: int = 0) -> Iterator[WayOut]:
-    if best := cheapest_pool(case, more_than_bytes=more_than_bytes):
-        price = best.pool.usd_per_hour(best.count)
-        text = f"Use {best.name} (${price:.2f} an hour): {_context(best.plan)}."
-        if "tensor_parallel_size" in case.options and case.options["tensor_parallel_size"] not in (1, best.count):
-            text += " Unset TENSOR_PARALLEL_SIZE."
-        yield WayOut(text, pool=best.pool.id, gpus=best.count)
+def _other_gpus(setup: Setup, more_than_bytes: int = 0) -> Iterator[WayOut]:
+    best = cheapest_pool(setup, more_than_bytes=more_than_bytes)
+    if best is None:
+        return
+    text = f"Use {best.name} (${best.usd_per_hour:.2f} an hour): {_context(best.plan)}."
+    if setup.options.get("tensor_parallel_size", 1) not in (1, best.count):
+        text += " Unset TENSOR_PARALLEL_SIZE."
+    yield WayOut(text, pool=best.pool.id, gpus=best.count)
 
 
-def starts(plan: Plan, case: Case) -> bool:
+def starts(plan: Plan, setup: Setup) -> bool:
     """By the best estimate, which asks more than merely escaping a refusal."""
     holds_one_request = plan.budget.kv_layout.request_bytes(plan.max_model_len) <= plan.budget.kv_bytes
     is_chosen = plan.options["max_model_len"] == AUTO_CONTEXT and plan.knows_cache
-    long_enough = plan.max_model_len >= context_floor(case) or not is_chosen
+    long_enough = plan.max_model_len >= context_floor(setup) or not is_chosen
     return plan.failure is None and plan.budget.spare_bytes > 0 and holds_one_request and long_enough
 
 
@@ -86,58 +100,84 @@ def _context(plan: Plan) -> str:
     return f"about {plan.max_model_len:,} tokens of context" if plan.max_model_len else "room for the weights"
 
 
-def _settings(case: Case) -> Iterator[WayOut]:
-    on_gpu = case.hardware.device == "cuda"
+def _settings(setup: Setup) -> Iterator[WayOut]:
+    on_gpu = setup.hardware.device == "cuda"
     candidates: list[Options] = []
-    if case.options.get("max_model_len", AUTO_CONTEXT) != AUTO_CONTEXT:
-        candidates.append({"max_model_len": _safe_context(case)})
-    if on_gpu and case.options.get("gpu_memory_utilization", DEFAULT_UTILIZATION) < 0.95:
+    if setup.options.get("max_model_len", AUTO_CONTEXT) != AUTO_CONTEXT:
+        candidates.append({"max_model_len": _safe_context(setup)})
+    if on_gpu and setup.options.get("gpu_memory_utilization", DEFAULT_UTILIZATION) < 0.95:
         candidates.append({"gpu_memory_utilization": 0.95})  # what older workers used
     if on_gpu:
         candidates += [{"kv_cache_dtype": "fp8"}, {"enforce_eager": True}]
-    if on_gpu and not case.metadata.checkpoint.quantization:
+    if on_gpu and not setup.metadata.checkpoint.quantization:
         candidates.append({"quantization": "fp8"})
-    candidates = [changes for changes in candidates if not changes.items() <= case.options.items()]
+    candidates = [changes for changes in candidates if not changes.items() <= setup.options.items()]
     found = False
     for changes in candidates:
-        if changes.get("max_model_len") != 0 and starts(plan := make_plan(case.with_options(changes)), case):
+        if changes.get("max_model_len") != 0 and starts(plan := make_plan(setup.with_options(changes)), setup):
             found = True
             detail = "" if "max_model_len" in changes else f": {_context(plan)}"
             yield WayOut(f"Set {as_variables(changes)}{detail}.", changes)
     together = {name: value for changes in candidates for name, value in changes.items()}
     together["max_model_len"] = AUTO_CONTEXT
-    if not found and starts(plan := make_plan(case.with_options(together)), case):
+    if not found and starts(plan := make_plan(setup.with_options(together)), setup):
         yield WayOut(f"Set {as_variables(together)}: {_context(plan)}.", together)
 
 
-def _safe_context(case: Case) -> int:
+def _safe_context(setup: Setup) -> int:
     """A round length with room for the estimate to be off, or 0."""
-    longest = make_plan(case.with_options({"max_model_len": AUTO_CONTEXT})).max_model_len
+    longest = make_plan(setup.with_options({"max_model_len": AUTO_CONTEXT})).max_model_len
     step = 1024 if longest >= 4096 else 256
     lengths = range(longest // step * step, 0, -step)
-    fitting = (n for n in lengths if make_plan(case.with_options({"max_model_len": n})).verdict == "fits")
+    fitting = (n for n in lengths if make_plan(setup.with_options({"max_model_len": n})).verdict == "fits")
     return next(fitting, longest // 2 // step * step)
 
 
-def _four_bit(case: Case) -> Case | None:
-    checkpoint = case.metadata.checkpoint
+def _four_bit(setup: Setup) -> Setup | None:
+    checkpoint = setup.metadata.checkpoint
     stored = checkpoint.quantization
-    if case.hardware.device == "cpu" or (stored and (stored.method == "gguf" or (stored.bits or 8) <= 4)):
+    if setup.hardware.device == "cpu" or (stored and (stored.method == "gguf" or (stored.bits or 8) <= 4)):
         return None
     parameters = checkpoint.weights.float_values + checkpoint.weights.packed_bytes
     weights = quantized_weights(checkpoint.shape, parameters, 4, guessed=False)
     smaller = replace(checkpoint, weights=weights, quantization=Quantization("awq", 4))
-    options = {name: value for name, value in case.options.items() if name != "quantization"}
-    return replace(case, metadata=replace(case.metadata, checkpoint=smaller), options=options)
+    options = {name: value for name, value in setup.options.items() if name != "quantization"}
+    return replace(setup, metadata=replace(setup.metadata, checkpoint=smaller), options=options)
 
 
-def plan_on_pool(case: Case, pool: Pool, counts: tuple[int, ...] = GPU_COUNTS) -> PoolPlan:
-    """By memory alone: on the fewest GPUs that do, else on the most."""
-    plans = [PoolPlan(pool, count, make_plan(case.on(pool.hardware(count)))) for count in counts]
-    return next((found for found in plans if is_comfortable(found.plan, case)), plans[-1])
+def plan_on_pool(setup: Setup, pool: Pool, counts: Sequence[int] = GPU_COUNTS) -> PoolPlan:
+    """Plans for the fewest GPUs of the pool that hold the model well. If none do, it plans for the most."""
+    for count in counts:
+        plan = make_plan(setup.on(pool.hardware(count)))
+        if is_comfortable(plan, setup):
+            break
+    return PoolPlan(pool, count, plan)
 
 
-_OF_THE_CARD = ("model_does_not_fit", "context_does_not_fit", "gpu_out_of_memory", "quantization_mismatch")
+def cheapest_pool(setup: Setup, counts: Sequence[int] = GPU_COUNTS, more_than_bytes: int = 0) -> PoolPlan | None:
+    """Goes by memory alone, for one request at a time."""
+    found = []
+    for pool in POOLS:
+        large_enough = [count for count in counts if count * pool.hardware().total_bytes > 1.1 * more_than_bytes]
+        if large_enough:
+            found.append(plan_on_pool(setup, pool, large_enough))
+    found = [each for each in found if is_comfortable(each.plan, setup)]
+    if not found:
+        return None
+    least_usd = min(each.usd_per_hour for each in found)
+    close = [each for each in found if each.usd_per_hour <= CLOSE_PRICE * least_usd]
+    return min(close, key=lambda each: (each.count, each.usd_per_hour))
+
+
+def is_comfortable(plan: Plan, setup: Setup) -> bool:
+    if not plan.knows_cache:
+        return plan.failure is None and plan.budget.spare_bytes > _ROOM_FOR_THE_UNKNOWN * plan.budget.allowed_bytes
+    useful_context = min(_USEFUL_CONTEXT, setup.metadata.checkpoint.context_limit or 0)
+    is_long_enough = plan.options["max_model_len"] != AUTO_CONTEXT or plan.max_model_len >= useful_context
+    return plan.verdict == "fits" and is_long_enough
+
+
+_OF_THE_CARD = (Code.MODEL_DOES_NOT_FIT, Code.CONTEXT_DOES_NOT_FIT, Code.GPU_OUT_OF_MEMORY, Code.QUANTIZATION_MISMATCH)
 _MORE_MEMORY = 1.02
 
 
@@ -148,15 +188,15 @@ def cards_of(gpu_size: str) -> list[Card]:
     return [card for card in cards if f"-{card.runpod_id.upper()}" not in entries]
 
 
-def considering_the_pool(failure: Failure, case: Case, gpu_size: str) -> Failure:
+def considering_the_pool(failure: Failure, setup: Setup, gpu_size: str) -> Failure:
     """A larger or newer card that the planner expects to start makes the failure one of this host."""
-    here = case.hardware
+    here = setup.hardware
     if failure.code not in _OF_THE_CARD or here.device == "cpu":
         return failure
     for card in cards_of(gpu_size):
         there = empty_cards(card, here.count)
-        is_newer = failure.code == "quantization_mismatch" and there.capability > here.capability
-        other = replace(case, hardware=there)
+        is_newer = failure.code == Code.QUANTIZATION_MISMATCH and there.capability > here.capability
+        other = replace(setup, hardware=there)
         if (is_newer or there.total_bytes > _MORE_MEMORY * here.total_bytes) and starts(make_plan(other), other):
             fix = f"Exclude {here.name} from the endpoint's GPUs: the {card.name} that it also allows should do."
             details = failure.details | {"exclude": here.name, "other_card": card.runpod_id}

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass, field
 
 from vllm_worker.config.flags import AUTO, AUTO_CONTEXT, Options
-from vllm_worker.failures import Failure, invalid_config
+from vllm_worker.failures import Code, Failure, invalid_config
 from vllm_worker.model.shape import Shape
 from vllm_worker.plan import memory
 from vllm_worker.plan.parsers import HARMLESS_TOOL_PARSERS, needs_tool_parser, parsers_for
 from vllm_worker.plan.quantization import flag_for_engine
-from vllm_worker.plan.setup import OTHER_GPUS, OTHER_MODEL, Case, Parallel
+from vllm_worker.plan.setup import OTHER_GPUS, OTHER_MODEL, Parallel, Setup
 from vllm_worker.units import GIB, gib
 
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what vLLM offers, from its default up
@@ -25,54 +25,56 @@ class Choices:
     notes: list[str] = field(default_factory=list)
 
 
-def choose(case: Case) -> Choices:
+def choose(setup: Setup) -> Choices:
     """Raises Failure for explicit values that cannot work here."""
-    choices = with_parsers(case)
+    choices = with_parsers(setup)
     if choices.options.get("enable_auto_tool_choice") and "tool_call_parser" not in choices.options:
-        raise invalid_config([needs_tool_parser(case.metadata.checkpoint.name)])
-    _quantization(case, choices)
-    _lora_rank(case, choices)
-    if case.adapters_on_request:
+        raise invalid_config([needs_tool_parser(setup.metadata.checkpoint.name)])
+    _quantization(setup, choices)
+    _lora_rank(setup, choices)
+    if setup.adapters_on_request:
         _adapter_slots(choices)
-    if case.metadata.checkpoint.overrides:
-        choices.options["hf_overrides"] = case.metadata.checkpoint.overrides
-    if case.hardware.device == "cpu":
-        _for_cpu(case, choices)
+    if setup.metadata.checkpoint.overrides:
+        choices.options["hf_overrides"] = setup.metadata.checkpoint.overrides
+    if setup.hardware.device == "cpu":
+        _for_cpu(setup, choices)
     else:
-        _parallelism(case, choices)
-        _share_of_busy_gpu(case, choices)
-        _fast_start(case, choices)
+        _parallelism(setup, choices)
+        _share_of_busy_gpu(setup, choices)
+        _fast_start(setup, choices)
     return choices
 
 
-def _fast_start(case: Case, choices: Choices) -> None:
+def _fast_start(setup: Setup, choices: Choices) -> None:
     """No torch.compile, and CUDA graphs only for steps that decode. The user's own word on either wins."""
-    if not case.starts_fast:
+    if not setup.starts_fast:
         return
-    if asked := [name.upper() for name in _OF_COMPILATION if case.options.get(name, False) is not False]:
+    if asked := [name.upper() for name in _OF_COMPILATION if setup.options.get(name, False) is not False]:
         choices.notes.append(f"START_MODE=fast has no effect beside {', '.join(asked)}.")
         return
     config: Options = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-    if not any(name in case.options for name in _OF_GRAPH_SIZES):
+    if not any(name in setup.options for name in _OF_GRAPH_SIZES):
         config["cudagraph_capture_sizes"] = _FAST_GRAPH_SIZES
     choices.options["compilation_config"] = config
 
 
-def _quantization(case: Case, choices: Choices) -> None:
+def _quantization(setup: Setup, choices: Choices) -> None:
     choices.options.pop("quantization", None)
-    if method := flag_for_engine(case.metadata.checkpoint, case.options):
+    if method := flag_for_engine(setup.metadata.checkpoint, setup.options):
         choices.options["quantization"] = method
 
 
-def _lora_rank(case: Case, choices: Choices) -> None:
-    name, rank = max(case.metadata.adapter_ranks, key=lambda pair: pair[1], default=("", 0))
-    if rank <= case.options.get("max_lora_rank", _LORA_RANKS[0]):
+def _lora_rank(setup: Setup, choices: Choices) -> None:
+    name, rank = max(setup.metadata.adapter_ranks, key=lambda pair: pair[1], default=("", 0))
+    if rank <= setup.options.get("max_lora_rank", _LORA_RANKS[0]):
         return
     enough = next((offered for offered in _LORA_RANKS if offered >= rank), None)
-    if enough is None or "max_lora_rank" in case.options:
+    if enough is None or "max_lora_rank" in setup.options:
         message = f"The adapter {name!r} has rank {rank}, more than MAX_LORA_RANK allows."
-        raise Failure("invalid_config", message, f"Set MAX_LORA_RANK={enough}." if enough else "Use a smaller adapter.")
-    choices.options["max_lora_rank"] = max(enough, _RANK_ON_REQUEST if case.adapters_on_request else 0)
+        raise Failure(
+            Code.INVALID_CONFIG, message, f"Set MAX_LORA_RANK={enough}." if enough else "Use a smaller adapter."
+        )
+    choices.options["max_lora_rank"] = max(enough, _RANK_ON_REQUEST if setup.adapters_on_request else 0)
 
 
 def _adapter_slots(choices: Choices) -> None:
@@ -83,13 +85,13 @@ def _adapter_slots(choices: Choices) -> None:
     options.setdefault("max_lora_rank", _RANK_ON_REQUEST)
 
 
-def with_parsers(case: Case) -> Choices:
+def with_parsers(setup: Setup) -> Choices:
     """The user's options, with `auto` resolved. It cannot fail, so a refusal shows the choice too."""
-    choices = Choices({"max_model_len": AUTO_CONTEXT} | case.options)
-    options, found = choices.options, parsers_for(case.metadata, case.metadata.chat_template)
-    tool = _if_offered(found.tool, case.schema.tool_parsers)
-    reasoning = _if_offered(found.reasoning, case.schema.reasoning_parsers)
-    if case.metadata.missing_tokens.intersection(case.schema.reasoning_tokens.get(reasoning or "", ())):
+    choices = Choices({"max_model_len": AUTO_CONTEXT} | setup.options)
+    options, found = choices.options, parsers_for(setup.metadata, setup.metadata.chat_template)
+    tool = _if_offered(found.tool, setup.schema.tool_parsers)
+    reasoning = _if_offered(found.reasoning, setup.schema.reasoning_parsers)
+    if setup.metadata.missing_tokens.intersection(setup.schema.reasoning_tokens.get(reasoning or "", ())):
         reasoning = None
     if "tool_call_parser" not in options and options.get("enable_auto_tool_choice") is not False:
         if tool in HARMLESS_TOOL_PARSERS or (tool and options.get("enable_auto_tool_choice")):
@@ -117,26 +119,26 @@ def splits_evenly(shape: Shape, gpus: int) -> bool:
     return shape.heads % gpus == 0 and (shape.kv_heads % gpus == 0 or gpus % shape.kv_heads == 0)
 
 
-def tensor_sizes(case: Case) -> list[int]:
+def tensor_sizes(setup: Setup) -> list[int]:
     """Those that can work on this worker, smallest first."""
-    shape, parallel = case.metadata.checkpoint.shape, Parallel.of(case.options)
-    sizes = range(1, case.hardware.count * parallel.tensor // parallel.gpus + 1)
+    shape, parallel = setup.metadata.checkpoint.shape, Parallel.of(setup.options)
+    sizes = range(1, setup.hardware.count * parallel.tensor // parallel.gpus + 1)
     return [size for size in sizes if shape is None or splits_evenly(shape, size)]
 
 
-def _parallelism(case: Case, choices: Choices) -> None:
-    shape, count, asked = case.metadata.checkpoint.shape, case.hardware.count, Parallel.of(case.options)
-    if any(case.options.get(name) for name in (*OTHER_GPUS, *OTHER_MODEL)) and asked.gpus > 1:
+def _parallelism(setup: Setup, choices: Choices) -> None:
+    shape, count, asked = setup.metadata.checkpoint.shape, setup.hardware.count, Parallel.of(setup.options)
+    if any(setup.options.get(name) for name in (*OTHER_GPUS, *OTHER_MODEL)) and asked.gpus > 1:
         return
     if asked.gpus > count:
         message = f"The parallel sizes ask for {asked.gpus} GPUs, but the worker has {count}."
         fix = f"Give the endpoint {asked.gpus} GPUs per worker, or unset TENSOR_PARALLEL_SIZE and the like."
-        raise Failure("invalid_config", message, fix)
-    workable = tensor_sizes(case)
+        raise Failure(Code.INVALID_CONFIG, message, fix)
+    workable = tensor_sizes(setup)
     if shape and shape.heads % asked.tensor:  # the rule for KV heads is each model's own
         message = f"{shape.heads} attention heads and {shape.kv_heads} KV heads do not divide over {asked.tensor} GPUs."
-        raise Failure("invalid_config", message, f"Set TENSOR_PARALLEL_SIZE={workable[-1]}.")
-    if asked.tensor == 1 and case.use_all_gpus and (tensor := _widest(case, workable)) > 1:
+        raise Failure(Code.INVALID_CONFIG, message, f"Set TENSOR_PARALLEL_SIZE={workable[-1]}.")
+    if asked.tensor == 1 and setup.use_all_gpus and (tensor := _widest(setup, workable)) > 1:
         choices.options["tensor_parallel_size"] = tensor
         choices.notes.append(
             f"Using {tensor} GPUs (TENSOR_PARALLEL_SIZE={tensor}). USE_ALL_GPUS=false keeps it to one."
@@ -145,8 +147,8 @@ def _parallelism(case: Case, choices: Choices) -> None:
         choices.notes.append(f"Only {used} of the worker's {count} GPUs are used, but all are paid for.")
 
 
-def _widest(case: Case, workable: list[int]) -> int:
-    checkpoint = case.metadata.checkpoint
+def _widest(setup: Setup, workable: list[int]) -> int:
+    checkpoint = setup.metadata.checkpoint
     if checkpoint.quantization and checkpoint.quantization.method == "bitsandbytes":
         return 1  # its loader cannot split weights that are already quantized
     if checkpoint.shape is None:  # its heads are not known, and a power of two divides most
@@ -154,30 +156,30 @@ def _widest(case: Case, workable: list[int]) -> int:
     return workable[-1]
 
 
-def _share_of_busy_gpu(case: Case, choices: Choices) -> None:
+def _share_of_busy_gpu(setup: Setup, choices: Choices) -> None:
     """vLLM refuses to start when less is free than its share, which is a share of the total."""
-    hardware = case.hardware
-    if case.schema.sizes_cache_after_warmup or hardware.total_bytes - hardware.free_bytes < 0.25 * GIB:
+    hardware = setup.hardware
+    if setup.schema.sizes_cache_after_warmup or hardware.total_bytes - hardware.free_bytes < 0.25 * GIB:
         return
     free_share = math.floor(100 * (hardware.free_bytes - 1.5 * memory.CUDA_CONTEXT_BYTES) / hardware.total_bytes) / 100
-    if free_share < case.options.get("gpu_memory_utilization", memory.DEFAULT_UTILIZATION):
+    if free_share < setup.options.get("gpu_memory_utilization", memory.DEFAULT_UTILIZATION):
         share = choices.options["gpu_memory_utilization"] = max(0.01, free_share)
         used = gib(hardware.total_bytes - hardware.free_bytes)
         choices.notes.append(f"Another process holds {used} GiB of the GPU, so GPU_MEMORY_UTILIZATION is {share}.")
 
 
-def _for_cpu(case: Case, choices: Choices) -> None:
+def _for_cpu(setup: Setup, choices: Choices) -> None:
     """vLLM's defaults would compile for minutes, emulate bfloat16, and claim most of the machine's memory."""
-    options, checkpoint = choices.options, case.metadata.checkpoint
+    options, checkpoint = choices.options, setup.metadata.checkpoint
     options.setdefault("enforce_eager", True)
     quantized = checkpoint.quantization or "quantization" in options
-    if not quantized and checkpoint.weights.float_values * 4 < case.hardware.free_bytes / 4:
+    if not quantized and checkpoint.weights.float_values * 4 < setup.hardware.free_bytes / 4:
         options.setdefault("dtype", "float32")
-    if case.cpu_kv_cache_gib:
-        options["kv_cache_memory_bytes"] = case.cpu_kv_cache_gib * GIB
+    if setup.cpu_kv_cache_gib:
+        options["kv_cache_memory_bytes"] = setup.cpu_kv_cache_gib * GIB
     elif "gpu_memory_utilization" not in options and "kv_cache_memory_bytes" not in options:
         unsized = memory.estimate(
-            case.metadata, options | {"kv_cache_memory_bytes": 0}, case.hardware, sized_after_warmup=False
+            setup.metadata, options | {"kv_cache_memory_bytes": 0}, setup.hardware, sized_after_warmup=False
         )
         context = max(options["max_model_len"], min(checkpoint.context_limit or 0, 32768))
         wanted_bytes = max(GIB, 2 * unsized.kv_layout.request_bytes(context))

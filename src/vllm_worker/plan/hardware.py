@@ -30,6 +30,11 @@ class Hardware:
     shared_memory_bytes: int | None = None
     rates: Rates | None = None
 
+    @property
+    def architecture(self) -> int:
+        """The capability as compilers write it, such as 89."""
+        return round(10 * self.capability)
+
 
 @dataclass(frozen=True)
 class Card:

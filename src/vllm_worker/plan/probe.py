@@ -11,7 +11,7 @@ import psutil
 import pynvml
 
 from vllm_worker.config.schema import Schema
-from vllm_worker.failures import Failure
+from vllm_worker.failures import Code, Failure
 from vllm_worker.plan.hardware import Hardware
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -144,7 +144,7 @@ def _check_age(gpus: list[Gpu], driver_cuda: int, schema: Schema, environ: Mappi
 
 
 def _unavailable(message: str, fix: str) -> Failure:
-    return Failure("gpu_unavailable", message, fix)
+    return Failure(Code.GPU_UNAVAILABLE, message, fix)
 
 
 def host_memory(cgroup: Path = _CGROUP) -> tuple[int, int]:

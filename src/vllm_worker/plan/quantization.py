@@ -6,7 +6,7 @@ from typing import Any
 from vllm_worker.config.flags import Options
 from vllm_worker.config.schema import Schema
 from vllm_worker.config.values import did_you_mean
-from vllm_worker.failures import Failure, quoted
+from vllm_worker.failures import Code, Failure, quoted
 from vllm_worker.model.checkpoint import Checkpoint
 from vllm_worker.plan.hardware import Hardware
 
@@ -157,8 +157,8 @@ def _check_dtype(checkpoint: Checkpoint, chosen: Precision, hardware: Hardware) 
         message = f"mxfp4 runs only in bfloat16, not {chosen.dtype}."
     else:
         return None
-    return Failure("invalid_config", message, "Set DTYPE=auto.")
+    return Failure(Code.INVALID_CONFIG, message, "Set DTYPE=auto.")
 
 
 def _mismatch(message: str, fix: str, details: dict[str, Any]) -> Failure:
-    return Failure("quantization_mismatch", message, fix, details)
+    return Failure(Code.QUANTIZATION_MISMATCH, message, fix, details)

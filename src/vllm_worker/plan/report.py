@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm_worker.config.flags import as_text, as_variables
 from vllm_worker.plan.advice import PoolPlan
-from vllm_worker.plan.setup import Case
+from vllm_worker.plan.setup import Setup
 from vllm_worker.plan.verdict import Plan
 from vllm_worker.units import gib
 
@@ -33,10 +33,10 @@ def verdict(plan: Plan) -> str:
     return "does not fit" if plan.failure.code.endswith("does_not_fit") else "refused"
 
 
-def headline(case: Case, plan: Plan) -> str:
-    hardware = case.hardware
+def headline(setup: Setup, plan: Plan) -> str:
+    hardware = setup.hardware
     machine = f"{hardware.count} x {hardware.name} ({gib(hardware.total_bytes)} GiB)"
-    return f"{case.metadata.checkpoint.name} on {machine}: {verdict(plan)}"
+    return f"{setup.metadata.checkpoint.name} on {machine}: {verdict(plan)}"
 
 
 def choices(plan: Plan) -> list[str]:

@@ -38,7 +38,7 @@ class Parallel:
 
 
 @dataclass(frozen=True)
-class Case:
+class Setup:
     metadata: Metadata
     options: Options
     hardware: Hardware
@@ -51,7 +51,7 @@ class Case:
     starts_fast: bool = False
 
     @classmethod
-    def of(cls, deployment: Deployment, metadata: Metadata, hardware: Hardware, schema: Schema) -> "Case":
+    def of(cls, deployment: Deployment, metadata: Metadata, hardware: Hardware, schema: Schema) -> "Setup":
         env, cpu_kv_cache_gib = deployment.env, None
         with contextlib.suppress(KeyError, ValueError):
             cpu_kv_cache_gib = parse_int(env["VLLM_CPU_KVCACHE_SPACE"])
@@ -70,10 +70,10 @@ class Case:
             deployment.settings.start_mode == "fast",
         )
 
-    def with_options(self, changes: Options) -> "Case":
+    def with_options(self, changes: Options) -> "Setup":
         return replace(self, options=self.options | changes)
 
-    def on(self, hardware: Hardware) -> "Case":
+    def on(self, hardware: Hardware) -> "Setup":
         """The same on other GPUs, over all of which it is then spread."""
         options = {name: value for name, value in self.options.items() if name not in SIZE_OPTIONS}
         return replace(self, hardware=hardware, options=options, use_all_gpus=True)
@@ -108,20 +108,20 @@ OTHER_MODEL = ("hf_config_path", "model_class_overrides", "worker_cls")
 OTHER_GPUS = ("nnodes", "data_parallel_size_local", "data_parallel_rank", "data_parallel_start_rank", "device_ids")
 
 
-def unknowns(case: Case) -> list[str]:
+def unknowns(setup: Setup) -> list[str]:
     """In the user's words."""
-    options, checkpoint = case.options, case.metadata.checkpoint
-    found = [name.upper() for name, value in options.items() if _is_unknown(name, value, case)]
+    options, checkpoint = setup.options, setup.metadata.checkpoint
+    found = [name.upper() for name, value in options.items() if _is_unknown(name, value, setup)]
     if not _SIZED_KV_DTYPES.fullmatch(options.get("kv_cache_dtype", "auto")):
         found.append(f"KV_CACHE_DTYPE={options['kv_cache_dtype']}")
     if options.get("quantization") in _UNSIZED_METHODS and not checkpoint.quantization:
         found.append(f"QUANTIZATION={options['quantization']}")
-    found += [word for word in case.unjudged_arguments if word.startswith("-")]
+    found += [word for word in setup.unjudged_arguments if word.startswith("-")]
     return found + [f"the model's {key}" for key in checkpoint.unknowns]
 
 
-def _is_unknown(name: str, value: object, case: Case) -> bool:
-    flag = case.schema.flags.get(name)
+def _is_unknown(name: str, value: object, setup: Setup) -> bool:
+    flag = setup.schema.flags.get(name)
     if name in _MODELLED.split() or name == "chat_template" or (flag and flag.group in _HARMLESS_GROUPS):
         return False
     is_default = value in (False, "auto") or (name == "nnodes" and value == 1)  # as forms send them

@@ -3,18 +3,18 @@
 import asyncio
 import contextlib
 import json
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import aiohttp
 import orjson
 
-from vllm_worker.failures import Failure, invalid_request, unexpected
+from vllm_worker.failures import Code, Failure, invalid_request, unexpected
 from vllm_worker.jobs import routes
-from vllm_worker.jobs.calls import Call, read_job
-from vllm_worker.jobs.job import UNWATCHED, Slot, Timing, worker_report
+from vllm_worker.jobs.calls import read_job
+from vllm_worker.jobs.job import Job
 from vllm_worker.jobs.output import MAX_CHUNK_BYTES, JobOutput, result_too_large
 from vllm_worker.jobs.sse import Event
 from vllm_worker.logs import log, log_bug
@@ -41,9 +41,11 @@ async def upload(post: Callable[[], Awaitable[None]], pauses_s: Sequence[float],
             error = UploadError(f"HTTP {refusal.status}", refusal.status)
             try_again = refusal.status in _NOT_STORED or (refusal.status >= 500 and may_repeat)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            error, try_again = UploadError("no connection"), True
+            error = UploadError("no connection")
+            try_again = True
         except (aiohttp.ClientError, TimeoutError):
-            error, try_again = UploadError("a dropped connection"), may_repeat
+            error = UploadError("a dropped connection")
+            try_again = may_repeat
         if not try_again or pause_s is None:
             raise error
         await asyncio.sleep(pause_s)
@@ -54,8 +56,10 @@ Post = Callable[[str, bytes], Awaitable[None]]
 _BRIEF_PAUSES_S = CHUNK_PAUSES_S[:4]
 
 
-async def work_on(job_id: str, job_input: Any, worker: Worker, post_chunk: Post, slot: Slot = UNWATCHED) -> bytes:
-    """Streams the job's chunks, and gives the body that ends it."""
+async def work_on(
+    job_id: str, job_input: Any, worker: Worker, post_chunk: Post, on_answered: Callable[[], None] = lambda: None
+) -> bytes:
+    """Streams the job's chunks, and returns the body that ends it."""
     try:
         call = read_job(job_input)
     except Failure as malformed:
@@ -63,8 +67,10 @@ async def work_on(job_id: str, job_input: Any, worker: Worker, post_chunk: Post,
         worker.runner.record(job_id, failure.code, failure.loggable_reason)
         return _failed(failure)
     output = JobOutput(call, worker.settings)
+    send = partial(_send_chunks, job_id, output, post_chunk)
+    job = Job(id=job_id, call=call, send=send, paced=True, on_answered=on_answered)
     try:
-        return await _run(job_id, call, output, worker, post_chunk, slot)
+        return await _result_of(job, output, worker, post_chunk)
     except Failure as known:
         failure = known
     except Exception as error:
@@ -75,29 +81,28 @@ async def work_on(job_id: str, job_input: Any, worker: Worker, post_chunk: Post,
     return _failed(failure)
 
 
-async def _run(job_id: str, call: Call, output: JobOutput, worker: Worker, post_chunk: Post, slot: Slot) -> bytes:
-    async def send(events: list[Event]) -> None:
-        for body in output.chunks(events):
-            try:
-                await upload(lambda: post_chunk(job_id, body), CHUNK_PAUSES_S, may_repeat=False)  # noqa: B023
-            except UploadError as error:
-                message = f"A part of the stream could not be uploaded to RunPod ({error.reason}), so it ends here."
-                raise Failure("internal_error", message, "Retry.") from None
-
-    if call.route == routes.METRICS:
+async def _result_of(job: Job, output: JobOutput, worker: Worker, post_chunk: Post) -> bytes:
+    if job.call.route == routes.METRICS:
         return output.result(await Metrics(worker, lambda: worker.runner.in_flight).with_vllms())
-    timing = Timing(time.monotonic())
-    reply = await worker.runner.run(job_id, call, send, paced=True, timing=timing, slot=slot)
-    result = output.result(
-        reply, worker_report(timing, worker.supervisor.engine.gpu if worker.supervisor.engine else "")
-    )
-    if not call.stream and (chunk := output.reply_chunk(reply)):
-        await _try_chunk(job_id, chunk, post_chunk)
+    reply = await worker.runner.answer(job)
+    result = output.result(reply, job.worker_report())
+    chunk = None if job.call.stream else output.reply_chunk(reply)
+    if chunk:
+        await _try_chunk(job.id, chunk, post_chunk)
     return result
 
 
+async def _send_chunks(job_id: str, output: JobOutput, post_chunk: Post, events: list[Event]) -> None:
+    for body in output.chunks(events):
+        try:
+            await upload(partial(post_chunk, job_id, body), CHUNK_PAUSES_S, may_repeat=False)
+        except UploadError as error:
+            message = f"A part of the stream could not be uploaded to RunPod ({error.reason}), so it ends here."
+            raise Failure(Code.INTERNAL_ERROR, message, "Retry.") from None
+
+
 async def _try_chunk(job_id: str, body: bytes, post_chunk: Post) -> None:
-    """For a chunk whose content the job's end carries too."""
+    """Gives up on it soon, as the job's end carries its content too."""
     with contextlib.suppress(UploadError):
         await upload(lambda: post_chunk(job_id, body), _BRIEF_PAUSES_S, may_repeat=False)
 
@@ -110,7 +115,7 @@ async def finish(job_id: str, body: bytes, post_result: Post) -> None:
         if error.status in (400, 413) and body.startswith(b'{"output"'):
             message = f"RunPod refused the result of {len(body):,} bytes ({error.reason})."
             is_large = error.status == 413 or len(body) > MAX_CHUNK_BYTES  # the least of RunPod's limits
-            failure = result_too_large(message) if is_large else Failure("internal_error", message, "Retry.")
+            failure = result_too_large(message) if is_large else Failure(Code.INTERNAL_ERROR, message, "Retry.")
             await finish(job_id, _failed(failure), post_result)
 
 

@@ -11,9 +11,10 @@ from typing import Any
 
 from aiohttp import web
 
-from vllm_worker.failures import Failure
+from vllm_worker.failures import Code, Failure
 from vllm_worker.jobs import routes
 from vllm_worker.jobs.calls import Call, printable, read_request
+from vllm_worker.jobs.job import Job
 from vllm_worker.jobs.limits import too_large
 from vllm_worker.jobs.output import error_event
 from vllm_worker.jobs.running import stopping
@@ -65,7 +66,7 @@ class Admission:
 
 
 def _busy(message: str, setting: str) -> Failure:
-    return Failure("worker_busy", message, f"Retry. If it recurs, add workers or {setting}.")
+    return Failure(Code.WORKER_BUSY, message, f"Retry. If it recurs, add workers or {setting}.")
 
 
 # A broken deployment counts as healthy: unrouted, its callers would never learn what is wrong.
@@ -148,7 +149,7 @@ class HttpServer:
             offered.append(bearer.strip())
         if not any(hmac.compare_digest(text.encode(errors="replace"), key) for text in offered for key in self._keys):
             fix = "Send the endpoint's API_KEY as a bearer token or as x-api-key."
-            raise Failure("invalid_request", "The API key is missing or wrong.", fix, http_status=401)
+            raise Failure(Code.INVALID_REQUEST, "The API key is missing or wrong.", fix, http_status=401)
 
     async def _read_call(self, request: web.Request, place: Place) -> Call:
         if self._worker.ending.is_set():
@@ -167,7 +168,7 @@ class HttpServer:
                 chunks.append(chunk)
         except TimeoutError:
             message = f"The request's body stood still for {_UPLOAD_STALL_S} s."
-            raise Failure("request_timeout", message, "Retry.", http_status=408) from None
+            raise Failure(Code.REQUEST_TIMEOUT, message, "Retry.", http_status=408) from None
         except web.RequestPayloadError:
             raise broken_encoding() from None
         raise too_large(self._settings)
@@ -184,7 +185,7 @@ class HttpServer:
 
         response: web.StreamResponse
         try:
-            reply = await self._worker.runner.run(request_id, call, send)
+            reply = await self._worker.runner.answer(Job(id=request_id, call=call, send=send))
             response = stream if call.stream else json_response(reply)
         except Failure as failure:
             response = stream if stream.prepared else error_response(failure.to_dict())

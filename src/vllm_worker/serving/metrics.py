@@ -1,24 +1,21 @@
 """Prometheus metrics: the worker's, and vLLM's own."""
 
-import asyncio
-import contextlib
 from collections.abc import Callable, Iterator
 
-import aiohttp
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from vllm_worker.config.features import FEATURES
 from vllm_worker.failures import CODES, Fault
 from vllm_worker.serving.worker import Worker
 from vllm_worker.supervision.supervisor import State
 
-_ENGINE_TIMEOUT_S = 5
-
 
 class Metrics(Collector):
     def __init__(self, worker: Worker, in_flight: Callable[[], int]) -> None:
-        self._worker, self._in_flight = worker, in_flight
+        self._worker = worker
+        self._in_flight = in_flight
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -27,23 +24,27 @@ class Metrics(Collector):
 
     async def with_vllms(self) -> str:
         """While the engine is down, the worker's own must still be there."""
-        theirs = ""
-        if (engine := self._worker.supervisor.engine) and self._worker.supervisor.state is State.READY:
-            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                async with asyncio.timeout(_ENGINE_TIMEOUT_S), engine.client.request("/metrics", None) as response:
-                    theirs = await response.text() if response.ok else ""
+        supervisor = self._worker.supervisor
+        theirs = (
+            await supervisor.engine.client.metrics() if supervisor.engine and supervisor.state is State.READY else ""
+        )
         return self.text().decode() + theirs
 
     def collect(self) -> Iterator[Metric]:
-        supervisor, outcomes = self._worker.supervisor, self._worker.runner.outcomes
+        supervisor = self._worker.supervisor
+        outcomes = self._worker.runner.outcomes
         yield GaugeMetricFamily("vllm_worker_ready", "1 while the engine serves", supervisor.state is State.READY)
         yield GaugeMetricFamily("vllm_worker_requests_in_flight", "Requests running or waiting", self._in_flight())
         yield CounterMetricFamily("vllm_worker_requests", "Requests that have ended", outcomes.total())
         failures = CounterMetricFamily("vllm_worker_failures", "Failed requests", labels=["code"])
         restarts = CounterMetricFamily("vllm_worker_engine_restarts", "Engine restarts, by cause", labels=["code"])
         for code, kind in CODES.items():  # zeros too, so that a rate shows the first one
-            failures.add_metric([code], outcomes[code])
+            failures.add_metric([str(code)], outcomes[code])
             if kind.fault is Fault.ENGINE:
-                restarts.add_metric([code], supervisor.restarts[code])
+                restarts.add_metric([str(code)], supervisor.restarts[code])
         yield failures
         yield restarts
+        features = GaugeMetricFamily("vllm_worker_feature", "1 for a feature that is on", labels=["name"])
+        for name in FEATURES:
+            features.add_metric([name], supervisor.engine is not None and name in supervisor.engine.facts.features)
+        yield features

@@ -1,38 +1,46 @@
 """Takes jobs from RunPod's queue whenever there is room and an engine. Driven by events, with no polling pauses."""
 
 import asyncio
+import bisect
 import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any
 
-from vllm_worker.jobs.job import Slot
 from vllm_worker.logs import log
 from vllm_worker.serving.delivery import finish, work_on
 from vllm_worker.serving.sdk import JobApi
 from vllm_worker.serving.worker import Worker
 
 _MOST_BEYOND_THE_SLOTS = 64  # each job is named in the heartbeat's URL
+_ROUND_TRIPS_REMEMBERED = 8
+_LONGEST_ROUND_TRIP_S = 0.2
 
 
 class Slots:
-    """A job waits, runs and uploads. It only waits if it was fetched for a slot whose job was about to end."""
+    """Which of the jobs in hand may use the engine, and how many more to ask for. A job waits, runs and uploads."""
 
     def __init__(self, count: Callable[[], int], on_room: Callable[[], None]) -> None:
-        self._count, self._on_room = count, on_room
+        self._count = count
+        self._on_room = on_room
         self._waiting: dict[Hashable, asyncio.Event] = {}  # oldest first
         self._running: set[Hashable] = set()
-        self._ending: set[Hashable] = set()  # of those that run
         self._uploading: set[Hashable] = set()
+        self._answers_s: deque[float] = deque(maxlen=_MOST_BEYOND_THE_SLOTS * _ROUND_TRIPS_REMEMBERED)
 
-    def room(self) -> int:
+    def room(self, ahead: int = 0) -> int:
         """Jobs that only upload need no slot. Their number is bounded for when uploads are slow."""
         count = self._count()
         in_hand = len(self._waiting) + len(self._running) + len(self._uploading)
-        leaving = len(self._ending) + min(len(self._uploading), count)
-        return count + min(leaving, _MOST_BEYOND_THE_SLOTS) - in_hand
+        beyond_the_slots = min(ahead, count) + min(len(self._uploading), count)
+        return count + min(beyond_the_slots, _MOST_BEYOND_THE_SLOTS) - in_hand
+
+    def answers_per_round_trip(self, round_trip_s: float, now_s: float) -> int:
+        """About as many slots will come free while a poll is on its way. With long jobs, that is none."""
+        since_s = now_s - _ROUND_TRIPS_REMEMBERED * round_trip_s
+        lately = len(self._answers_s) - bisect.bisect(self._answers_s, since_s)
+        return lately // _ROUND_TRIPS_REMEMBERED
 
     def add(self, job: Hashable) -> asyncio.Event:
         """The event is set when the job may run."""
@@ -40,23 +48,16 @@ class Slots:
         self._fill()
         return turn
 
-    def expect_end(self, job: Hashable) -> None:
+    def free(self, job: Hashable, now_s: float) -> None:
         if job in self._running:
-            self._ending.add(job)
-            self._on_room()
-
-    def expect_no_ends(self) -> None:
-        """The engine is down, so its jobs begin again."""
-        self._ending.clear()
-
-    def free(self, job: Hashable) -> None:
+            self._answers_s.append(now_s)
         self.remove(job)
         self._uploading.add(job)
 
     def remove(self, job: Hashable) -> None:
         self._waiting.pop(job, None)
-        for jobs in (self._running, self._ending, self._uploading):
-            jobs.discard(job)
+        self._running.discard(job)
+        self._uploading.discard(job)
         self._fill()
         self._on_room()
 
@@ -71,15 +72,14 @@ _POLL_TIMEOUT_S = 90
 _YOUNG_POLL_S = 0.5  # under a backlog, a poll this young has jobs on their way back
 _EMPTY_POLL_FLOOR_S = 0.05  # in case the API answers at once rather than holding the poll
 _EARLY_STOP_S = 2
-# One for the poll that fetches a job, and on average half of one for the poll before it.
-_NOTICE_ROUND_TRIPS = 1.5
-_LONGEST_NOTICE_S = 0.2
 _LAST_POLL_S = 2
 
 
 class Dispatcher:
     def __init__(self, worker: Worker, api: JobApi) -> None:
-        self._worker, self._api = worker, api
+        self._worker = worker
+        self._api = api
+        self._has_backlog = False  # the last poll brought all that it asked for
         self._tasks: set[asyncio.Task[None]] = set()
         self._slots = Slots(lambda: worker.concurrency, worker.changed.set)
         self._round_trips_s: deque[float] = deque(maxlen=20)
@@ -91,9 +91,8 @@ class Dispatcher:
         watchers = [asyncio.create_task(watch) for watch in (self._watch_stops(), self._api.keep_heartbeat())]
         while not worker.ending.is_set():
             worker.changed.clear()
-            if not self._wants_jobs():
-                self._slots.expect_no_ends()
-            if (room := self._slots.room()) > 0 and self._wants_jobs():
+            room = self._room()
+            if room > 0 and self._wants_jobs():
                 await self._poll(room)
             else:
                 await worker.changed.wait()
@@ -108,9 +107,17 @@ class Dispatcher:
     def _wants_jobs(self) -> bool:
         return self._worker.supervisor.wants_jobs and not self._worker.ending.is_set()
 
+    def _room(self) -> int:
+        """Under a backlog, jobs are fetched ahead, so that no slot stands empty for a round trip."""
+        if not self._has_backlog:
+            return self._slots.room()
+        round_trip_s = min(_LONGEST_ROUND_TRIP_S, *self._round_trips_s) if self._round_trips_s else 0
+        return self._slots.room(self._slots.answers_per_round_trip(round_trip_s, time.monotonic()))
+
     async def _poll(self, room: int) -> None:
         """Hangs up on the poll when the engine goes down, so that the next job goes to a worker that can serve it."""
-        began_s, changed = time.monotonic(), self._worker.changed
+        began_s = time.monotonic()
+        changed = self._worker.changed
         taking = asyncio.create_task(self._take(room))
         taking.add_done_callback(lambda _: changed.set())
         while not taking.done() and self._wants_jobs():
@@ -127,6 +134,7 @@ class Dispatcher:
                 jobs = await self._api.take(room)
         except Exception as error:  # the SDK raises plain exceptions too
             return await _pause_after(error, "Taking jobs")
+        self._has_backlog = len(jobs) >= room
         for job in jobs:
             if isinstance(job, dict) and "id" in job:
                 self._begin(str(job["id"]), job.get("input"))
@@ -146,11 +154,12 @@ class Dispatcher:
         task.add_done_callback(lambda _: self._forget(job_id, task, place))
 
     async def _work(self, job_id: str, job_input: Any, place: object, turn: asyncio.Event) -> None:
+        def free_the_slot() -> None:
+            self._slots.free(place, time.monotonic())
+
         await turn.wait()
-        notice_s = min(_NOTICE_ROUND_TRIPS * min(self._round_trips_s, default=0), _LONGEST_NOTICE_S)
-        slot = Slot(notice_s, partial(self._slots.expect_end, place), partial(self._slots.free, place))
-        body = await work_on(job_id, job_input, self._worker, self._api.post_chunk, slot)
-        self._slots.free(place)
+        body = await work_on(job_id, job_input, self._worker, self._api.post_chunk, free_the_slot)
+        free_the_slot()
         del self._cancellable[job_id]  # from here on, the same id may come again through /retry
         began_s = time.monotonic()
         await finish(job_id, body, self._api.post_result)
@@ -174,8 +183,8 @@ class Dispatcher:
                 await _pause_after(error, "Asking for cancelled jobs")
                 continue
             for job_id in job_ids:
-                if task := self._cancellable.pop(job_id, None):
-                    task.cancel()
+                if job_id in self._cancellable:
+                    self._cancellable.pop(job_id).cancel()
                 else:
                     self._early_stops.append((job_id, time.monotonic()))
             if not job_ids:

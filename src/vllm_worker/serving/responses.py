@@ -1,12 +1,12 @@
 """HTTP bodies and answers that HTTP mode and the local endpoint share."""
 
 import base64
-from email import policy
-from email.parser import BytesHeaderParser
 from typing import Any
 
 import orjson
+import python_multipart
 from aiohttp import web
+from python_multipart.multipart import Field, File, MultipartState
 
 from vllm_worker.failures import Failure, invalid_request
 from vllm_worker.jobs.limits import check_raw
@@ -46,8 +46,8 @@ def broken_encoding() -> Failure:
 
 
 def parse_body(content: bytes, request: web.Request) -> dict[str, Any]:
-    if is_form(content_type := request.headers.get("Content-Type", "")):
-        return parse_form(content, content_type)
+    if request.content_type == "multipart/form-data":
+        return parse_form(content, request.headers["Content-Type"])
     check_raw(content)
     try:
         body = orjson.loads(content.removeprefix(b"\xef\xbb\xbf"))
@@ -63,20 +63,30 @@ _MOST_FIELDS = 100
 _LISTS = ("timestamp_granularities", "include")
 
 
-def is_form(content_type: str) -> bool:
-    return content_type.lower().startswith("multipart/form-data")
-
-
 def parse_form(content: bytes, content_type: str) -> dict[str, Any]:
-    """The bytes are already read, within the limits on a body."""
-    boundary = _headers(f"Content-Type: {content_type}".encode(errors="replace")).get_boundary("").encode()
-    parts = (b"\r\n" + content).split(b"\r\n--" + boundary, _MOST_FIELDS)
-    if not (boundary and parts[1:] and parts[-1].startswith(b"--")):
+    """Reads OpenAI's multipart upload into the body of an audio job. The bytes are within the limits on a body."""
+    parts: list[Field | File] = []
+
+    def keep(part: Field | File) -> None:
+        parts.append(part)
+        if len(parts) > _MOST_FIELDS:
+            raise invalid_request(
+                f"The upload has more than {_MOST_FIELDS} fields.", "Send it as OpenAI's client does."
+            )
+
+    try:
+        headers = {"Content-Type": content_type.encode(errors="replace")}
+        parser = python_multipart.create_form_parser(headers, keep, keep, {"MAX_MEMORY_FILE_SIZE": len(content)})
+        parser.write(content)
+        is_whole = getattr(parser.parser, "state", None) == MultipartState.END
+    except ValueError:
+        is_whole = False
+    if not is_whole:
         raise invalid_request("The upload is not a whole multipart form.", "Send it as OpenAI's client does.")
     body: dict[str, Any] = {}
-    for part in parts[1:-1]:
-        head, _, value = part.partition(b"\r\n\r\n")
-        name = str(_headers(head.strip()[:4096]).get_param("name", "", "content-disposition")).removesuffix("[]")
+    for part in parts:
+        name = (part.field_name or b"").decode(errors="replace").removesuffix("[]")
+        value = (part.value or b"") if isinstance(part, Field) else _content_of(part)
         if name == "file":
             body[name] = f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
         elif name in _LISTS:
@@ -86,5 +96,6 @@ def parse_form(content: bytes, content_type: str) -> dict[str, Any]:
     return body
 
 
-def _headers(text: bytes) -> Any:
-    return BytesHeaderParser(policy=policy.compat32).parsebytes(text)
+def _content_of(file: File) -> bytes:
+    file.file_object.seek(0)
+    return file.file_object.read()

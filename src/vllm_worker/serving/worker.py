@@ -13,8 +13,8 @@ import uvloop
 from vllm_worker import logs
 from vllm_worker.config.deployment import worker_settings
 from vllm_worker.config.settings import Settings
-from vllm_worker.engine.parent import HeadStart
-from vllm_worker.engine.process import Facts
+from vllm_worker.engine.protocol import Facts
+from vllm_worker.engine.spawner import Spawner
 from vllm_worker.jobs.running import Runner
 from vllm_worker.logs import log, log_bug
 from vllm_worker.startup.launcher import Launcher
@@ -39,7 +39,8 @@ def _requests_held(facts: Facts) -> int:
 
 class Worker:
     def __init__(self, supervisor: Supervisor, settings: Settings) -> None:
-        self.settings, self.supervisor = settings, supervisor
+        self.settings = settings
+        self.supervisor = supervisor
         self.runner = Runner(supervisor, settings)
         self.concurrency = settings.max_concurrency or _CONCURRENCY_WITHOUT_CACHE
         self.ending = asyncio.Event()
@@ -64,17 +65,20 @@ class Worker:
         self.changed.set()
         if self.supervisor.state is State.STOPPED:
             self.end()
-        if (engine := self.supervisor.engine) and engine.facts is not self._sized_for:
-            self._sized_for, held = engine.facts, _requests_held(engine.facts)
-            self.concurrency = self.settings.max_concurrency or concurrency_for(engine.facts)
-            log.info("Running up to %d jobs at once.", self.concurrency)
-            if engine.facts.generates and 0 < held < (self.settings.max_concurrency or 0):
-                log.warning(
-                    "That is more than the %d typical requests that the engine holds; the rest will wait.", held
-                )
+        engine = self.supervisor.engine
+        if engine and engine.facts is not self._sized_for:
+            self._size_for(engine.facts)
+
+    def _size_for(self, facts: Facts) -> None:
+        self._sized_for = facts
+        self.concurrency = self.settings.max_concurrency or concurrency_for(facts)
+        log.info("Running up to %d jobs at once.", self.concurrency)
+        held = _requests_held(facts)
+        if facts.generates and 0 < held < (self.settings.max_concurrency or 0):
+            log.warning("That is more than the %d typical requests that the engine holds; the rest will wait.", held)
 
 
-def run_worker(head_start: HeadStart, serve: Callable[[Worker], Coroutine[Any, Any, int | None]]) -> NoReturn:
+def run_worker(head_start: Spawner, serve: Callable[[Worker], Coroutine[Any, Any, int | None]]) -> NoReturn:
     """`serve` returns once `Worker.ending` is set and its jobs have ended, perhaps with an exit code."""
 
     async def main() -> NoReturn:

@@ -18,7 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_worker.config.flags import Options
-from vllm_worker.engine.installation import cache_home, copy_portable
+from vllm_worker.engine.installation import cache_home
+from vllm_worker.engine.protocol import is_portable
 from vllm_worker.logs import log
 from vllm_worker.startup.preflight import Prepared
 from vllm_worker.units import MIB
@@ -26,37 +27,6 @@ from vllm_worker.units import MIB
 _KV_SIZES = "kv_sizes"  # in the compile cache, which is already one for each card, vLLM and plan
 _BEARS_ON_MEMORY = re.compile(r"(VLLM|PYTORCH|NCCL|TORCH|CUBLAS)_\w+")
 _FREE_STEP_BYTES = 128 * MIB
-
-
-def place_of(root: Path, prepared: Prepared) -> Path | None:
-    """None where the user sizes the cache, or where vLLM measures it at no cost."""
-    case, deployment, options = prepared.case, prepared.deployment, prepared.options
-    is_sized = "kv_cache_memory_bytes" in options or "num_gpu_blocks_override" in options
-    if case.hardware.device != "cuda" or case.schema.sizes_cache_after_warmup or is_sized:
-        return None
-    circumstances = [
-        case.hardware.total_bytes,
-        case.hardware.free_bytes // _FREE_STEP_BYTES,
-        options.get("gpu_memory_utilization"),
-        prepared.plan.budget.weight_bytes,
-        deployment.raw_arguments,
-        sorted(pair for pair in deployment.env.items() if _BEARS_ON_MEMORY.fullmatch(pair[0])),
-    ]
-    return root / _KV_SIZES / hashlib.sha256(json.dumps(circumstances).encode()).hexdigest()[:16]
-
-
-def recall(place: Path | None) -> Options:
-    try:
-        return {"kv_cache_memory_bytes": int(place.read_text())} if place else {}
-    except (OSError, ValueError):
-        return {}
-
-
-def remember(place: Path | None, size_bytes: int) -> None:
-    if place and size_bytes:
-        with contextlib.suppress(OSError):
-            place.parent.mkdir(parents=True, exist_ok=True)
-            place.write_text(str(size_bytes))
 
 
 # The rest of vLLM's cache is about one host, or is in the image already.
@@ -88,7 +58,7 @@ class CompileCache:
 
     @property
     def is_shared(self) -> bool:
-        """With other workers."""
+        """Whether other workers use it too."""
         return bool(self.archive or (self.baked and self.baked.is_file()))
 
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
@@ -103,14 +73,58 @@ class CompileCache:
         """Triton finds a kernel by one small file, which holds the paths of the others."""
         with contextlib.suppress(OSError):
             for group in prebuilt.glob("*/__grp__*"):
-                folder = self.root / "triton" / group.parent.name
-                folder.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(group, folder / group.name)
+                link = self.root / "triton" / group.relative_to(prebuilt)
+                link.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(group, link)
+
+    def unlink_kernels(self, prebuilt: Path) -> None:
+        """The links may also have come with the archive."""
+        for link in self.root.glob("triton/*/__grp__*"):
+            with contextlib.suppress(OSError):
+                if str(prebuilt) in link.read_text():
+                    link.unlink()
+
+    def stored_kv_bytes(self, prepared: Prepared) -> int | None:
+        """Given the size that an earlier worker measured, vLLM skips one of its two captures of CUDA graphs."""
+        file = self._kv_size_file(prepared)
+        try:
+            return int(file.read_text()) if file else None
+        except (OSError, ValueError):
+            return None
+
+    def store_kv_bytes(self, prepared: Prepared, size_bytes: int) -> None:
+        file = self._kv_size_file(prepared)
+        if file and size_bytes:
+            with contextlib.suppress(OSError):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_text(str(size_bytes))
+
+    def _kv_size_file(self, prepared: Prepared) -> Path | None:
+        """There is none where the user sizes the cache, or where vLLM measures it at no cost."""
+        hardware = prepared.setup.hardware
+        options = prepared.options
+        is_sized = "kv_cache_memory_bytes" in options or "num_gpu_blocks_override" in options
+        if (
+            not self.is_shared
+            or hardware.device != "cuda"
+            or prepared.setup.schema.sizes_cache_after_warmup
+            or is_sized
+        ):
+            return None
+        circumstances = [
+            hardware.total_bytes,
+            hardware.free_bytes // _FREE_STEP_BYTES,
+            options.get("gpu_memory_utilization"),
+            prepared.plan.budget.weight_bytes,
+            prepared.deployment.raw_arguments,
+            sorted(pair for pair in prepared.deployment.env.items() if _BEARS_ON_MEMORY.fullmatch(pair[0])),
+        ]
+        return self.root / _KV_SIZES / hashlib.sha256(json.dumps(circumstances).encode()).hexdigest()[:16]
 
     def restore(self, registry_cache: Path) -> None:
         with contextlib.suppress(OSError):
             if not (self.root / registry_cache.name).exists():
-                copy_portable(registry_cache, self.root / registry_cache.name)
+                _copy_portable(registry_cache, self.root / registry_cache.name)
         source = next((path for path in (self.archive, self.baked) if path and path.is_file()), None)
         if source is None:
             return
@@ -163,14 +177,28 @@ class CompileCache:
 
 
 def cache_for(prepared: Prepared) -> CompileCache:
-    deployment, case = prepared.deployment, prepared.case
-    if own_root := deployment.env.get("VLLM_CACHE_ROOT"):
-        return CompileCache(Path(own_root), None)
+    deployment = prepared.deployment
+    if "VLLM_CACHE_ROOT" in deployment.env:
+        return CompileCache(Path(deployment.env["VLLM_CACHE_ROOT"]), None)
     # A tool parser changes nothing that is compiled, and archives from before the worker chose one must be found.
     chosen = {"tool_call_parser", "enable_auto_tool_choice"} - deployment.options.keys()
-    options = {name: value for name, value in prepared.options.items() if name not in chosen}
-    volume, baked_dir = deployment.settings.base_path, deployment.settings.baked_model_dir
-    return CompileCache.of(cache_home() / "vllm", volume, case.hardware.name, case.schema.version, options, baked_dir)
+    return CompileCache.of(
+        local=cache_home() / "vllm",
+        volume=deployment.settings.base_path,
+        gpu=prepared.setup.hardware.name,
+        version=prepared.setup.schema.version,
+        options={name: value for name, value in prepared.options.items() if name not in chosen},
+        baked_dir=deployment.settings.baked_model_dir,
+    )
+
+
+def _copy_portable(source: Path, target: Path) -> None:
+    shutil.copytree(
+        source,
+        target,
+        ignore=lambda _, names: [name for name in names if not is_portable(name)],
+        copy_function=shutil.copyfile,
+    )
 
 
 def _is_lasting(path: Path) -> bool:

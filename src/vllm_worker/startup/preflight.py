@@ -1,6 +1,7 @@
 """All that comes before the engine: settings, model, fit, and only then the download."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import time
@@ -25,8 +26,8 @@ from vllm_worker.model.weights import joined_headers
 from vllm_worker.plan import report
 from vllm_worker.plan.advice import advised_plan, considering_the_pool
 from vllm_worker.plan.probe import probe
-from vllm_worker.plan.setup import Case
-from vllm_worker.plan.verdict import Plan
+from vllm_worker.plan.setup import Setup
+from vllm_worker.plan.verdict import Plan, fallbacks
 from vllm_worker.units import MIB
 
 # The worker fetches media itself (jobs/media.py). A domain that cannot exist keeps vLLM from fetching any.
@@ -36,12 +37,16 @@ _NO_MEDIA_HOSTS = ["none.invalid"]
 @dataclass(frozen=True)
 class Prepared:
     deployment: Deployment
-    case: Case
+    setup: Setup
     plan: Plan
     options: Options  # the plan's, with the paths of what is now on disk
     phases: str
     was_mended: bool = False
     headers: dict[str, Any] = field(default_factory=dict)  # of weights that are on their way, by folder
+
+    @functools.cached_property
+    def fallbacks(self) -> dict[str, Options]:
+        return fallbacks(self.setup, self.plan)
 
 
 def prepare(
@@ -66,8 +71,8 @@ def prepare(
         log.warning("%s", note)
     hardware = probe(schema, environ)
     parts = find_parts(deployment, distrust=distrust)
-    case = Case.of(deployment, parts.metadata, hardware, schema)
-    plan = _accepted_plan(case, deployment)
+    setup = Setup.of(deployment, parts.metadata, hardware, schema)
+    plan = _accepted_plan(setup, deployment)
     if not parts.metadata.has_chat_template and "chat_template" not in plan.options:
         log.info("The model has no chat template, so chat requests will fail. CUSTOM_CHAT_TEMPLATE can supply one.")
     downloader = Downloader(
@@ -79,7 +84,7 @@ def prepare(
         _warm_page_cache(parts.model, hardware.host_ram_bytes or 0, shards_loaded)
     options = plan.options | _paths(deployment, parts, downloader)
     options = {"disable_uvicorn_access_log": True} | options | {"allowed_media_domains": _NO_MEDIA_HOSTS}
-    prepared = Prepared(deployment, case, plan, options, "", was_mended=any(part.copy for part in parts.all))
+    prepared = Prepared(deployment, setup, plan, options, "", was_mended=any(part.copy for part in parts.all))
     if _sets_up_without_weights(parts, options):
         headers = {downloader.destination(parts.model): joined_headers(parts.model.source, parts.model.weight_files)}
         downloader.place_of(parts.model, before_weights=partial(on_set_up, replace(prepared, headers=headers)))
@@ -95,18 +100,22 @@ def prepare(
 def _sets_up_without_weights(parts: Parts, options: Options) -> bool:
     """vLLM tells other formats by the files that it sees, and a repo's own code may read anything."""
     names = parts.model.weight_files
+    stored = parts.metadata.checkpoint.quantization
+    method = stored.method if stored else options.get("quantization")
     if isinstance(parts.model.source, Folder | ObjectStore) or options.get("trust_remote_code"):
+        return False
+    if method == "bitsandbytes":  # its plugin brings a loader of its own, which would not wait
         return False
     return bool(names) and all(fnmatch(name, "model*.safetensors") for name in names)
 
 
-def _accepted_plan(case: Case, deployment: Deployment) -> Plan:
-    plan = advised_plan(case)
-    log.info("%s", "\n  ".join([report.headline(case, plan), *report.table(plan), *report.choices(plan)]))
+def _accepted_plan(setup: Setup, deployment: Deployment) -> Plan:
+    plan = advised_plan(setup)
+    log.info("%s", "\n  ".join([report.headline(setup, plan), *report.table(plan), *report.choices(plan)]))
     for note in plan.notes:
         log.warning("%s", note)
     if plan.failure and deployment.settings.fit_check == "enforce":
-        raise considering_the_pool(plan.failure, case, deployment.env.get("RUNPOD_GPU_SIZE", ""))
+        raise considering_the_pool(plan.failure, setup, deployment.env.get("RUNPOD_GPU_SIZE", ""))
     if plan.failure:
         log.warning("Starting despite this, as FIT_CHECK=warn: %s", plan.failure)
     return plan
@@ -125,8 +134,9 @@ def _paths(deployment: Deployment, parts: Parts, downloader: Downloader) -> Opti
     All but the model are downloaded.
     """
     model = downloader.destination(parts.model)
-    if gguf := next((name for name in parts.model.weight_files if name.endswith(".gguf")), None):
-        model += f"/{gguf}"
+    gguf_files = [name for name in parts.model.weight_files if name.endswith(".gguf")]
+    if gguf_files:
+        model += f"/{gguf_files[0]}"
     paths: Options = {"model": model, "served_model_name": deployment.served_names}
     if parts.tokenizer:
         paths["tokenizer"] = downloader.place_of(parts.tokenizer)
@@ -146,7 +156,7 @@ def _paths(deployment: Deployment, parts: Parts, downloader: Downloader) -> Opti
 
 
 def _with_local_verifier(draft: Path, verifier: str) -> Path:
-    """Links to a speculators repo, with a config that names the copy on disk. vLLM derives the rest from it."""
+    """Makes links to a speculators repo, with a config that names the copy on disk."""
     folder = cache_home() / "speculators" / hashlib.sha256(f"{draft} {verifier}".encode()).hexdigest()[:16]
     config = json.loads((draft / "config.json").read_bytes())
     config["speculators_config"]["verifier"]["name_or_path"] = verifier

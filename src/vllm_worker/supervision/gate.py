@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_worker.failures import Failure
-from vllm_worker.supervision.blame import Standing
+from vllm_worker.supervision.blame import Suspicion
 
 
 @dataclass(eq=False)
@@ -16,7 +16,7 @@ class Ticket:
     deaths: list[int] = field(default_factory=list)  # the engine's lives that ended under it
     alone: bool = False
     cause: "asyncio.Future[Failure] | None" = None  # of the death of the engine that it is on
-    standing: Standing = field(default_factory=Standing)
+    suspicion: Suspicion = field(default_factory=Suspicion)
     request: Any = None  # None if it gives the model no work
     number: int = field(default_factory=itertools.count().__next__)  # in order of arrival
 
@@ -55,9 +55,10 @@ class Gate:
         self._admit()
 
     def close(self) -> set[Ticket]:
-        """Gives those who were inside."""
+        """Returns those who were inside."""
         self._open = False
-        inside, self.inside = self.inside, set()
+        inside = self.inside
+        self.inside = set()
         return inside
 
     def refuse(self, failure: Failure | None) -> None:
@@ -77,10 +78,10 @@ class Gate:
     def _next(self) -> list[Ticket]:
         if self.is_isolating:
             return [] if self.inside else [next(ticket for ticket in self._waiting if ticket.alone)]
-        if not (suspects := [ticket for ticket in self._waiting if ticket.standing.group]):
+        suspects = [ticket for ticket in self._waiting if ticket.suspicion.group]
+        if not suspects:
             return self.waiting
-        likeliest = max(suspects, key=lambda ticket: ticket.standing.strikes)
-        group = next(
-            (ticket.standing.group for ticket in self.inside if ticket.standing.group), likeliest.standing.group
-        )
-        return [ticket for ticket in self._waiting if ticket.standing.group in (None, group)]
+        groups_inside = [ticket.suspicion.group for ticket in self.inside if ticket.suspicion.group]
+        likeliest = max(suspects, key=lambda ticket: ticket.suspicion.strikes)
+        group = groups_inside[0] if groups_inside else likeliest.suspicion.group
+        return [ticket for ticket in self._waiting if ticket.suspicion.group in (None, group)]

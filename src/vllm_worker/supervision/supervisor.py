@@ -9,13 +9,13 @@ from dataclasses import replace
 from enum import Enum
 
 from vllm_worker.config.settings import Settings
-from vllm_worker.failures import Failure, unexpected
+from vllm_worker.failures import Code, Failure, unexpected
 from vllm_worker.logs import log, log_bug
-from vllm_worker.startup.caution import Caution
 from vllm_worker.startup.launcher import Engine, Launcher
 from vllm_worker.supervision import blame, safer_plan
 from vllm_worker.supervision.blame import RestartBudget, Whose, deaths_on_account
 from vllm_worker.supervision.gate import Gate, Ticket
+from vllm_worker.supervision.safer_plan import Precautions
 
 LOOK_AGAIN_S = 60
 STAND_BACK_S = 30
@@ -37,11 +37,11 @@ class Supervisor:
         self.should_tell_one_job = False  # before it exits, so that a fault of every host does not go unreported
         self.restarts: Counter[str] = Counter()
         self.on_change: Callable[[], None] = lambda: None
-        self._launcher, self._settings = launcher, settings
+        self._launcher = launcher
         self._gate = Gate()
         self._budget = RestartBudget(settings.max_engine_restarts)
-        self._caution = Caution()
-        self._caution_before: dict[Ticket, Caution] = {}  # a suspect's first death
+        self._precautions = Precautions()
+        self._precautions_before: dict[Ticket, Precautions] = {}  # a suspect's first death
         self._accused: dict[Ticket, Failure] = {}  # waiting for the engine to show that it works without them
         self._failed_starts: list[Failure] = []
         self._life = 0
@@ -62,7 +62,9 @@ class Supervisor:
             if whose is not Whose.DEPLOYMENT or not blame.can_pass(failure):
                 return
             await asyncio.sleep(LOOK_AGAIN_S)
-            self.failure, self._caution, self._failed_starts = None, Caution(), []
+            self.failure = None
+            self._precautions = Precautions()
+            self._failed_starts = []
             self._gate.refuse(None)
             self._enter(State.STARTING)
 
@@ -84,7 +86,7 @@ class Supervisor:
 
     async def _until_it_gives_up(self) -> tuple[Whose, Failure]:
         try:
-            await self._launcher.prepare()
+            await self._launcher.prepare(self._precautions)
             engine = await self._first_start()
             while True:
                 await self._serve(engine)
@@ -93,7 +95,7 @@ class Supervisor:
             if not self._life:
                 return blame.of_a_failed_start([*self._failed_starts, failure])
             # This deployment has served, so the next worker probably will. Its callers should try again.
-            return Whose.HOST, failure if failure.retryable else replace(failure, code="engine_dead", fix="Retry.")
+            return Whose.HOST, failure if failure.retryable else replace(failure, code=Code.ENGINE_DEAD, fix="Retry.")
         except Exception as error:
             log_bug(error)
             return Whose.EITHER, unexpected(error)
@@ -103,30 +105,39 @@ class Supervisor:
     async def _first_start(self) -> Engine:
         while True:
             try:
-                return await self._launcher.launch(self._caution)
+                return await self._launcher.launch(self._precautions)
             except Failure as failure:
-                following = safer_plan.after_failed_start(self._caution, failure, self._launcher.choices)
+                following = safer_plan.after_failed_start(self._precautions, failure, self._launcher.choices)
                 if following is None:
                     raise
-                how = " with spawn" if following.spawn != self._caution.spawn else ""
+                how = _what_is_dropped(self._precautions, following)
                 log.warning("The start failed and is tried again%s. %s: %s", how, failure.code, failure.message)
                 self._failed_starts.append(failure)
-                self._caution = following
+                self._precautions = following
 
     async def _restart(self) -> Engine:
+        failures_in_a_row = 0
         while True:
             try:
-                return await self._launcher.launch(self._caution)
+                return await self._launcher.launch(self._precautions)
             except Failure as failure:
                 if failure.cause.hardware:
                     raise
                 log.warning("The restart failed. %s: %s", failure.code, failure.message)
                 self._life += 1
-                self._caution = safer_plan.after_failed_restart(self._caution, failure)
+                failures_in_a_row += 1
+                self._restart_with(safer_plan.after_failed_restart(self._precautions, failure, failures_in_a_row))
                 self._spend_a_restart(failure, [])
 
+    def _restart_with(self, precautions: Precautions) -> None:
+        how = _what_is_dropped(self._precautions, precautions)
+        if how:
+            log.warning("The engine is started again%s.", how)
+        self._precautions = precautions
+
     async def _serve(self, engine: Engine) -> None:
-        self.engine, self._life = engine, self._life + 1
+        self.engine = engine
+        self._life += 1
         self._gate.open()
         self._enter(State.READY)
         self._settle_if_idle()
@@ -139,24 +150,26 @@ class Supervisor:
         self._spend_a_restart(failure, victims)
 
     def _judge(self, victims: list[Ticket], failure: Failure) -> None:
-        before, self._caution = self._caution, safer_plan.after_death(self._caution, failure)
-        earlier = [ticket.standing for ticket in victims]
-        standings = blame.after_a_death(earlier, failure, life=self._life, has_safer_plan=self._caution != before)
+        before = self._precautions
+        self._restart_with(safer_plan.after_death(before, failure))
+        earlier = [ticket.suspicion for ticket in victims]
+        suspicions = blame.after_a_death(earlier, failure, life=self._life, has_safer_plan=self._precautions != before)
         still_here = (*victims, *self._gate.waiting)
-        self._caution_before = {ticket: self._caution_before.get(ticket, before) for ticket in still_here}
-        for ticket, standing in zip(victims, standings, strict=True):
+        self._precautions_before = {ticket: self._precautions_before.get(ticket, before) for ticket in still_here}
+        for ticket, suspicion in zip(victims, suspicions, strict=True):
             ticket.deaths.append(self._life)
-            ticket.standing, ticket.alone = standing, standing.alone
-            if standing.accused:
+            ticket.suspicion = suspicion
+            ticket.alone = suspicion.alone
+            if suspicion.accused:
                 self._accused[ticket] = failure
-                self._caution = self._caution_before[ticket]  # what one job did must not slow the others
+                self._precautions = self._precautions_before[ticket]  # what one job did must not slow the others
             else:
                 _tell(ticket, replace(failure))
 
     def _spend_a_restart(self, failure: Failure, victims: list[Ticket]) -> None:
         self._budget.note_death(self._life, time.monotonic())
         suspects = (*victims, *self._gate.waiting, *self._accused)
-        searches = [ticket.deaths[ticket.standing.replays :] for ticket in suspects]
+        searches = [ticket.deaths[ticket.suspicion.replays :] for ticket in suspects]
         if self._budget.is_spent(on_account=deaths_on_account(searches)):
             raise replace(failure, message=f"{failure.message} The worker has used up its restarts and is replaced.")
         self.restarts[failure.code] += 1
@@ -168,9 +181,10 @@ class Supervisor:
             self._settle(engine_works=self.engine.passed_trial)
 
     def _settle(self, *, engine_works: bool) -> None:
-        accused, self._accused = self._accused, {}
+        accused = self._accused
+        self._accused = {}
         for ticket, failure in accused.items():
-            is_guilty = engine_works and self._budget.pardon(ticket.deaths)
+            is_guilty = engine_works and self._budget.charge_to_a_job(ticket.deaths)
             _tell(ticket, blame.blamed(failure, len(ticket.deaths)) if is_guilty else replace(failure))
 
     def _give_up(self, whose: Whose, failure: Failure) -> None:
@@ -188,6 +202,12 @@ class Supervisor:
     def _enter(self, state: State) -> None:
         self.state = state
         self.on_change()
+
+
+def _what_is_dropped(before: Precautions, after: Precautions) -> str:
+    if after.is_plain and not before.is_plain:
+        return " on plain vLLM, with no features (ENGINE_FEATURES=none)"
+    return " with spawn" if after.spawn and not before.spawn else ""
 
 
 def _tell(ticket: Ticket, failure: Failure) -> None:

@@ -8,42 +8,27 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from vllm_worker.config.flags import to_arguments
 from vllm_worker.config.schema import WITHOUT_ENGINE, Schema, parse_schema
 from vllm_worker.engine.installation import Installation, engine_environment
-from vllm_worker.failures import Failure
+from vllm_worker.failures import Code, Failure
 from vllm_worker.tools.install_engine import pip_install
-
-# One of each kind of flag that the worker writes.
-_SAMPLE = {
-    "model": "/model",
-    "served_model_name": ["a", "b"],
-    "max_model_len": -1,
-    "gpu_memory_utilization": 0.88,
-    "enforce_eager": False,
-    "hf_overrides": {"rope_parameters": {"rope_type": "yarn"}},
-    "lora_modules": ['{"name": "a", "path": "/a"}'],
-    "uds": "/engine.sock",
-}
 
 
 def run(args: Namespace) -> int:
     installation = Installation.find(os.environ)
     is_version = re.fullmatch(r"v?\d[\w.]*", args.release)
+    requirement = f"vllm=={args.release.removeprefix('v')}" if is_version else args.release
     with tempfile.TemporaryDirectory() as folder:
-        overlay = Path(folder)
-        requirement = f"vllm=={args.release.removeprefix('v')}" if is_version else args.release
         pip_install(installation.python, [requirement], "--no-deps", "--target", folder)
-        schema = _describe(installation, overlay)
-        breaches = flag_breaches(schema)
-        if not breaches:
-            contract = _run(installation, overlay, "contract", *to_arguments(_SAMPLE, schema))
-            breaches = re.findall(r"^BREACH (.*)", contract.stdout, re.MULTILINE)
-            breaches += [_last_line(contract.stderr)] if contract.returncode and not breaches else []
-    if ours := installation.stored_schema():
+        schema = _describe(installation, Path(folder))
+    ours = installation.stored_schema()
+    if ours:
         print(f"New flags: {', '.join(sorted(schema.flags.keys() - ours.flags.keys())) or 'none'}")
         print(f"Flags gone: {', '.join(sorted(ours.flags.keys() - schema.flags.keys())) or 'none'}")
-    print(*breaches, f"vLLM {schema.version} {'breaks' if breaches else 'has all of'} what the worker uses.", sep="\n")
+    breaches = [*flag_breaches(schema), *schema.gaps]
+    for breach in breaches:
+        print(breach)
+    print(f"vLLM {schema.version} {'lacks some' if breaches else 'has all'} of what the worker uses.")
     return int(bool(breaches))
 
 
@@ -60,19 +45,17 @@ def _describe(installation: Installation, overlay: Path) -> Schema:
     """Adds the release's new requirements as its imports ask for them."""
     distribution = next(iter(importlib.metadata.distributions(path=[str(overlay)])))
     requirements = {re.split(r"[^\w-]", line)[0].replace("-", "_"): line for line in distribution.requires or ()}
-    while (done := _run(installation, overlay, "describe", str(overlay / "schema.json"))).returncode:
-        missing = re.search(r"No module named '(\w+)'", _last_line(done.stderr))
-        if not missing or missing[1] not in requirements:
-            message = f"The worker's engine script does not run on this release: {_last_line(done.stderr)}"
-            raise Failure("invalid_config", message, "Adapt src/vllm_worker/engine/child to it.")
-        pip_install(installation.python, [requirements.pop(missing[1])], "--no-deps", "--target", str(overlay))
-    return parse_schema((overlay / "schema.json").read_text())
-
-
-def _run(installation: Installation, overlay: Path, *command: str) -> subprocess.CompletedProcess[str]:
     env = engine_environment(os.environ, None) | {"PYTHONPATH": str(overlay), "VLLM_TARGET_DEVICE": "cpu"}
-    return subprocess.run(installation.command(*command), env=env, capture_output=True, text=True)
-
-
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]
+    command = installation.command("describe", str(overlay / "schema.json"))
+    while True:
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        schema = None if done.returncode else parse_schema((overlay / "schema.json").read_text())
+        complaint = " ".join(schema.gaps) if schema else done.stderr.strip().rpartition("\n")[2]
+        missing = [name for name in re.findall(r"No module named '(\w+)'", complaint) if name in requirements]
+        if missing:
+            pip_install(installation.python, [requirements.pop(missing[0])], "--no-deps", "--target", str(overlay))
+        elif schema:
+            return schema
+        else:
+            message = f"The plain core does not run on this release: {complaint}"
+            raise Failure(Code.INVALID_CONFIG, message, "Adapt src/vllm_worker/inside/core.py to it.")

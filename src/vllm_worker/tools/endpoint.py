@@ -9,8 +9,8 @@ from vllm_worker.config.flags import is_reserved
 from vllm_worker.config.schema import Schema
 from vllm_worker.config.settings import VARIABLES
 from vllm_worker.logs import is_secret_name
-from vllm_worker.plan.ranking import Offer
 from vllm_worker.plan.setup import SIZE_OPTIONS, Parallel
+from vllm_worker.tools.ranking import Offer
 
 Endpoint = dict[str, Any]
 
@@ -31,7 +31,7 @@ def is_setting(name: str, schema: Schema) -> bool:
     return (is_flag or name in VARIABLES or name.startswith("VLLM_")) and not _OF_THIS_MACHINE.fullmatch(name)
 
 
-def endpoint_settings(offer: Offer, deployment: Deployment, *, cuda: str = "13.0", volume: str = "") -> Endpoint:
+def endpoint_settings(offer: Offer, deployment: Deployment, *, cuda: str, volume: str = "") -> Endpoint:
     is_queue = deployment.settings.worker_mode == "queue"
     gpu = {"pools": [offer.pool.id], "count": offer.count, "minCudaVersion": cuda}
     if offer.pool.excluded:
@@ -54,12 +54,12 @@ def endpoint_settings(offer: Offer, deployment: Deployment, *, cuda: str = "13.0
 
 
 def _download_gb(offer: Offer) -> float:
-    metadata = offer.case.metadata
+    metadata = offer.setup.metadata
     return sum(checkpoint.stored_bytes for checkpoint in (metadata.checkpoint, metadata.draft) if checkpoint) / 1e9
 
 
 def _variables(offer: Offer, deployment: Deployment) -> dict[str, str]:
-    given = {name: text for name, text in deployment.env.items() if is_setting(name, offer.case.schema)}
+    given = {name: text for name, text in deployment.env.items() if is_setting(name, offer.setup.schema)}
     if Parallel.of(deployment.options).gpus != offer.count:  # the plan spreads the model over all of them
         given = {name: text for name, text in given.items() if name.lower() not in (*SIZE_OPTIONS, "use_all_gpus")}
     if "chat_template" in deployment.options:  # a file of this machine travels as text

@@ -13,11 +13,11 @@ from vllm_worker.config.flags import Options, as_text, as_variables
 from vllm_worker.failures import Failure
 from vllm_worker.plan import report
 from vllm_worker.plan.quantization import precision
-from vllm_worker.plan.ranking import Offer, best_of
-from vllm_worker.plan.setup import Case
+from vllm_worker.plan.setup import Setup
 from vllm_worker.tools import offers
 from vllm_worker.tools.endpoint import endpoint_settings
-from vllm_worker.tools.planning import Question, read_question
+from vllm_worker.tools.planning import Requirements, read_requirements
+from vllm_worker.tools.ranking import Offer, best_of
 
 _WORTH_SAYING = 0.85  # of the price, or of the time per token
 _MOST_USERS_FOR_A_DRAFT = 32  # beyond, the GPU has no idle arithmetic to spend on guesses
@@ -30,15 +30,15 @@ class Alternative:
     offer: Offer
 
 
-def alternatives(case: Case, best: Offer, choose: Callable[[Case], Offer]) -> Iterator[Alternative]:
-    now = precision(case.metadata.checkpoint, case.options, best.case.hardware)
+def alternatives(setup: Setup, best: Offer, choose: Callable[[Setup], Offer]) -> Iterator[Alternative]:
+    now = precision(setup.metadata.checkpoint, setup.options, best.setup.hardware)
     candidates: dict[str, Options] = {}
     if now.kv_value_bytes > 1:
         candidates["An FP8 cache"] = {"kv_cache_dtype": "fp8"}
     if not now.method:
         candidates["FP8 weights"] = {"quantization": "fp8"}
     for label, settings in candidates.items():
-        offer = choose(case.with_options(settings))
+        offer = choose(setup.with_options(settings))
         if _is_better(offer, best):
             yield Alternative(label, settings, offer)
 
@@ -52,8 +52,8 @@ def _is_better(offer: Offer, best: Offer) -> bool:
 
 
 def draft_head_hint(offer: Offer) -> str | None:
-    shape = offer.case.metadata.checkpoint.shape
-    if not (shape and shape.draft_layers and offer.speed) or "speculative_config" in offer.case.options:
+    shape = offer.setup.metadata.checkpoint.shape
+    if not (shape and shape.draft_layers and offer.speed) or "speculative_config" in offer.setup.options:
         return None
     if offer.share.users > _MOST_USERS_FOR_A_DRAFT:
         return "The model has a draft head (MTP), which helps little with this many users on a worker."
@@ -61,48 +61,52 @@ def draft_head_hint(offer: Offer) -> str | None:
     return f"The model's own draft head (MTP) should speed up each user's answer at this load: {setting}"
 
 
-Result = tuple[dict[str, Any], list[str]]  # released; no command gives it any more
 _READING_TOKENS_PER_S = 10
 _UNKNOWN = ("weights_gib_per_gpu", "kv_cache_gib_per_gpu", "max_model_len", "requests_held", "speed")
 
 
 def run(args: Namespace) -> int:
     try:
-        question = read_question(args, os.environ)
+        requirements = read_requirements(args, os.environ)
     except Failure as failure:
         if not args.json:
             raise
         refusal = {"verdict": "no_fit", **dict.fromkeys(_UNKNOWN), "chosen": {}, "failure": failure.to_dict()}
         print(json.dumps(refusal, indent=2))
         return 0
-    found = question.offers(question.case)
+    found = requirements.offers(requirements.setup)
     best = best_of(found)
-    others = [] if best.plan.failure else list(alternatives(question.case, best, question.best))
+    others = [] if best.plan.failure else list(alternatives(requirements.setup, best, requirements.best))
     if args.json:
-        print(json.dumps(_as_json(question, found, best, others), indent=2))
+        print(json.dumps(_as_json(requirements, found, best, others), indent=2))
         return 0
-    parts = _on_one(best) if question.names_its_gpu else _on_pools(question, found, best)
+    parts = _on_one(best) if requirements.names_its_gpu else _on_pools(requirements, found, best)
     console = offers.console()
     with console.capture() as captured:
-        for part in (*parts, *_advice(question, best, others)):
+        for part in (*parts, *_advice(requirements, best, others)):
             console.print(part)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
     return int(best.plan.verdict == "no_fit")
 
 
-def _as_json(question: Question, found: list[Offer], best: Offer, others: list[Alternative]) -> dict[str, Any]:
+def _as_json(requirements: Requirements, found: list[Offer], best: Offer, others: list[Alternative]) -> dict[str, Any]:
     def alternative(other: Alternative) -> dict[str, Any]:
         settings = {name.upper(): as_text(value) for name, value in other.settings.items()}
         return {"label": other.label, "settings": settings} | offers.to_json(other.offer)
 
-    result = offers.to_json(best) | {"load": vars(question.load), "alternatives": [*map(alternative, others)]}
-    result["notes"] = [*best.plan.notes, *filter(None, (question.too_long, draft_head_hint(best)))]
-    return result if question.names_its_gpu else result | {"pools": [*map(offers.to_json, found)]}
+    result = offers.to_json(best) | {"load": vars(requirements.load), "alternatives": [*map(alternative, others)]}
+    image = requirements.image
+    result["image"] = {"vllm": image.vllm, "tag_suffix": image.tag_suffix, "min_cuda_version": requirements.cuda}
+    result["notes"] = [
+        *best.plan.notes,
+        *filter(None, (requirements.image_note, requirements.too_long, draft_head_hint(best))),
+    ]
+    return result if requirements.names_its_gpu else result | {"pools": [*map(offers.to_json, found)]}
 
 
 def _on_one(offer: Offer) -> Iterator[RenderableType]:
-    case, plan = offer.case, offer.plan
-    yield from (report.headline(case, plan), "", report.bar(plan, case.hardware.total_bytes), report.LEGEND, "")
+    setup, plan = offer.setup, offer.plan
+    yield from (report.headline(setup, plan), "", report.bar(plan, setup.hardware.total_bytes), report.LEGEND, "")
     yield from (*report.table(plan), *report.choices(plan), *plan.notes)
     if failure := plan.failure:
         ways = [way["text"] for way in failure.details.get("ways_out", [])] or [failure.fix]
@@ -111,11 +115,11 @@ def _on_one(offer: Offer) -> Iterator[RenderableType]:
         yield f"\nFor {offers.load_line(offer.load)}: the cache holds {offer.requests_held:,}."
 
 
-def _on_pools(question: Question, found: list[Offer], best: Offer) -> Iterator[RenderableType]:
-    yield f"{question.case.metadata.checkpoint.name} for {offers.load_line(question.load)}\n"
+def _on_pools(requirements: Requirements, found: list[Offer], best: Offer) -> Iterator[RenderableType]:
+    yield f"{requirements.setup.metadata.checkpoint.name} for {offers.load_line(requirements.load)}\n"
     yield offers.table(found, best)
     narrowed = " * leaves out the pool's weaker cards." if any(offer.pool.excluded for offer in found) else ""
-    yield f"\nSpeeds are estimates. Prices are of {question.prices_as_of}.{narrowed}\n"
+    yield f"\nSpeeds are estimates. Prices are of {requirements.prices_as_of}.{narrowed}\n"
     if best.plan.failure:
         yield best.plan.failure.to_text()
     else:
@@ -126,12 +130,12 @@ def _on_pools(question: Question, found: list[Offer], best: Offer) -> Iterator[R
             yield f"That is slow for people who wait; --min-tokens-per-s {_READING_TOKENS_PER_S} asks for more."
 
 
-def _advice(question: Question, best: Offer, others: list[Alternative]) -> Iterator[RenderableType]:
+def _advice(requirements: Requirements, best: Offer, others: list[Alternative]) -> Iterator[RenderableType]:
     yield from offers.estimate_lines(best)
     for other in others:
         yield f"{other.label} ({as_variables(other.settings)}), at some cost in accuracy:"
         yield f"  {offers.summary(other.offer)}"
-    yield from filter(None, (draft_head_hint(best), *question.notes))
+    yield from filter(None, (draft_head_hint(best), *requirements.notes))
     if best.pool.id and not best.plan.failure:
         yield "\nIn RunPod's console, or by `vllm-worker deploy` with the same flags:"
-        yield offers.settings_table(endpoint_settings(best, question.deployment))
+        yield offers.settings_table(endpoint_settings(best, requirements.deployment, cuda=requirements.cuda))

@@ -22,7 +22,7 @@ from rich.progress import (
 )
 
 from vllm_worker import lifetime
-from vllm_worker.failures import Failure
+from vllm_worker.failures import Code, Failure
 from vllm_worker.jobs import sse
 from vllm_worker.logs import PROGRESS_VARIABLE
 from vllm_worker.tools.local_endpoint import local_endpoint, worker_environment
@@ -102,7 +102,7 @@ def run(args: Namespace) -> int:
         )
     except OSError as error:
         message = f"Cannot listen on port {args.port}: {os.strerror(error.errno or 0)}."
-        raise Failure("invalid_config", message, "Pass another --port (with make: make run PORT=8001).") from None
+        raise Failure(Code.INVALID_CONFIG, message, "Pass another --port (with make: make run PORT=8001).") from None
 
 
 async def _serve(port: int, *, demo: bool, is_brief: bool) -> int:

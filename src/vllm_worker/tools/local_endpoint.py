@@ -14,7 +14,7 @@ import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from vllm_worker.failures import Failure, invalid_request
+from vllm_worker.failures import Code, Failure, invalid_request
 from vllm_worker.serving.responses import error_response, event_stream, json_response, read_object
 
 _RETENTION_S = 1800
@@ -172,7 +172,7 @@ class ClientApi:
     def _job(self, request: web.Request) -> Job:
         if job := self._board.jobs.get(request.match_info["job"]):
             return job
-        raise Failure("invalid_request", "There is no such job.", "Check the job's id.", http_status=404)
+        raise Failure(Code.INVALID_REQUEST, "There is no such job.", "Check the job's id.", http_status=404)
 
     async def _run(self, request: web.Request) -> web.Response:
         return json_response((await self._submit(request)).describe())
@@ -252,7 +252,7 @@ def _error(job: Job) -> dict[str, Any]:
     try:
         return dict(orjson.loads(text))
     except (ValueError, TypeError):  # the platform's own, not the worker's
-        code = "request_timeout" if job.status == "TIMED_OUT" else "internal_error"
+        code = Code.REQUEST_TIMEOUT if job.status == "TIMED_OUT" else Code.INTERNAL_ERROR
         return Failure(code, f"The job ended: {text}.", "Retry.").to_dict()
 
 

@@ -9,9 +9,9 @@ from rich.table import Table
 
 from vllm_worker.logs import redact
 from vllm_worker.plan import report
-from vllm_worker.plan.ranking import Offer
-from vllm_worker.plan.speed import RANGE_FACTOR, Load
 from vllm_worker.tools.endpoint import Endpoint, without_secrets
+from vllm_worker.tools.ranking import Offer
+from vllm_worker.tools.speed import RANGE_FACTOR, Load
 
 _WIDTH = 100
 _BAR_WIDTH = 10

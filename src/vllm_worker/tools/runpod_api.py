@@ -12,7 +12,7 @@ from urllib.parse import quote
 import httpx2
 
 from vllm_worker.config.values import unquote
-from vllm_worker.failures import Failure, invalid_request, quoted
+from vllm_worker.failures import Code, Failure, invalid_request, quoted
 from vllm_worker.logs import keep_secret
 
 Json = dict[str, Any]
@@ -42,7 +42,7 @@ class RunPodApi:
         self.key = unquote(os.environ.get("RUNPOD_API_KEY", ""))
         if not re.fullmatch(r"[!-~]+", self.key):
             fix = "Set it to a key from the console's Settings, API Keys."
-            raise Failure("invalid_config", "RUNPOD_API_KEY is not set, or is not a key.", fix)
+            raise Failure(Code.INVALID_CONFIG, "RUNPOD_API_KEY is not set, or is not a key.", fix)
         keep_secret(self.key)
         base = unquote(os.environ.get("RUNPOD_API_BASE_URL", "")).rstrip("/") or "https://api.runpod.io"
         self._http = httpx2.Client(base_url=f"{base}/v2", headers={"Authorization": f"Bearer {self.key}"}, timeout=60)
@@ -159,7 +159,7 @@ def _log_lines(response: httpx2.Response) -> Iterator[str]:
 def _refusal(response: httpx2.Response) -> Failure:
     if response.status_code in (httpx2.codes.UNAUTHORIZED, httpx2.codes.FORBIDDEN):
         message = f"RunPod refused RUNPOD_API_KEY (HTTP {response.status_code})."
-        return Failure("invalid_config", message, "Use a key that may read and write serverless endpoints.")
+        return Failure(Code.INVALID_CONFIG, message, "Use a key that may read and write serverless endpoints.")
     try:
         problem = response.json()
         detail = " ".join(map(str, [problem.get("detail") or problem["title"], *problem.get("errors", ())]))
@@ -170,4 +170,6 @@ def _refusal(response: httpx2.Response) -> Failure:
 
 
 def _unavailable(reason: str) -> Failure:
-    return Failure("internal_error", f"RunPod's API does not answer: {reason}.", "Run the command again; that is safe.")
+    return Failure(
+        Code.INTERNAL_ERROR, f"RunPod's API does not answer: {reason}.", "Run the command again; that is safe."
+    )

@@ -14,6 +14,7 @@ import aiohttp
 
 from vllm_worker.config.values import unquote
 from vllm_worker.engine.client import silence
+from vllm_worker.failures import Code
 from vllm_worker.jobs import routes, sse
 
 
@@ -73,7 +74,7 @@ SAMPLES = (
 
 
 def is_another_task(error: dict[str, Any]) -> bool:
-    return error.get("code") == "invalid_request" and error.get("status") in (400, 404)
+    return error.get("code") == Code.INVALID_REQUEST and error.get("status") in (400, 404)
 
 
 def how_to_call(sample: Sample, url: str, model: str, *, with_key: bool = False, has_queue: bool = True) -> str:
@@ -188,7 +189,7 @@ class _Endpoint:
     async def structured_failure(self) -> None:
         job = await self._run({"route": "/invocations"})
         _expect(
-            json.loads(job.get("error", "{}")).get("code") == "route_not_allowed", "a private route was not refused"
+            json.loads(job.get("error", "{}")).get("code") == Code.ROUTE_NOT_ALLOWED, "a private route was not refused"
         )
 
     async def models(self) -> None:

@@ -1,43 +1,92 @@
-"""The worker's end of the process that starts engines (inside/parent.py)."""
+"""The worker's end of inside/forkserver.py. All that it imports is light, so vLLM's imports can begin first."""
 
 import asyncio
 import contextlib
 import os
 import signal
 import subprocess
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from vllm_worker.config.features import FEATURES, parse_features
 from vllm_worker.config.schema import Schema
+from vllm_worker.config.values import tidy
 from vllm_worker.engine import protocol
 from vllm_worker.engine.installation import Installation, engine_environment
 from vllm_worker.failures import Failure
 from vllm_worker.logs import log
 
-_LONGEST_LINE_BYTES = 2**16
+_LONGEST_LINE_BYTES = 2**17
+
+
+class Spawner:
+    """Keeps a fork server for the installed vLLM. It starts the first at once, beside the worker's own imports."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self.began_s = time.monotonic()
+        self.schema: Schema | None = None
+        self._environ = environ
+        self._server: ForkServer | None = None
+        with contextlib.suppress(Failure, ValueError):  # raised again later, when it can be reported to callers
+            self.schema = self.installation().stored_schema()
+            if self.schema:
+                self.fork_server(parse_features(tidy(environ).get("ENGINE_FEATURES", "all")))
+
+    def installation(self) -> Installation:
+        return Installation.find(self._environ)
+
+    def describe(self) -> Schema:
+        log.info(
+            "Reading what the installed vLLM offers, as its packages are new. "
+            "To do this when an image is built, end it with: vllm-worker install-engine --existing"
+        )
+        self.schema = self.installation().describe()
+        return self.schema
+
+    def fork_server(self, features: Sequence[str] = FEATURES) -> "ForkServer":
+        """Returns the running one, or a new one if that has died or was prepared for other features."""
+        if self._server is None or self._server.ended or self._server.features != tuple(features):
+            self.close()
+            self._server = ForkServer(self.installation(), self.schema, self._environ, features)
+        return self._server
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
 
 
 class ForkServer:
-    """Starts at once, with no event loop, so that vLLM's imports run beside everything else."""
+    """Its process, its messages and its output. It needs no event loop until `listen`."""
 
-    def __init__(self, installation: Installation, schema: Schema | None, environ: Mapping[str, str]) -> None:
-        self._messages_fd, messages_write_fd = os.pipe()
-        self._process = subprocess.Popen(
-            installation.command("forkserver", str(messages_write_fd)),
-            env=engine_environment(environ, schema),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            pass_fds=[messages_write_fd],
-            start_new_session=True,  # Ctrl-C is for the worker, which first finishes its jobs
-        )
-        os.close(messages_write_fd)
+    def __init__(
+        self,
+        installation: Installation,
+        schema: Schema | None,
+        environ: Mapping[str, str],
+        features: Sequence[str] = FEATURES,
+    ) -> None:
+        self.features = tuple(features)
         self.on_message: Callable[[protocol.Message], None] = lambda message: None
         self.on_output: Callable[[str], None] = lambda line: None
         self.imported = False
         self.ended = False
         self._readers: list[_LineReader] = []
+        self._pipe = Path(tempfile.gettempdir(), f"vllm-worker-{os.urandom(8).hex()}.pipe")
+        os.mkfifo(self._pipe, 0o600)
+        self._messages_fd = os.open(self._pipe, os.O_RDONLY | os.O_NONBLOCK)
+        lifeline = os.open(self._pipe, os.O_WRONLY)  # the process only holds it, so the pipe ends when it does
+        self._process = subprocess.Popen(
+            installation.command("forkserver", *features),
+            env=engine_environment(environ, schema) | {protocol.PIPE_VARIABLE: str(self._pipe)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[lifeline],
+            start_new_session=True,  # Ctrl-C is for the worker, which first finishes its jobs
+        )
+        os.close(lifeline)
 
     @property
     def pid(self) -> int:
@@ -52,9 +101,10 @@ class ForkServer:
             ]
 
     def drain_output(self) -> None:
-        """Output and messages come through two pipes, and a diagnosis needs the last words."""
-        while self._readers and self._readers[0].read():
-            pass
+        """Reads the lines and messages that are waiting. A diagnosis needs the last words."""
+        for reader in self._readers:
+            while reader.read():
+                pass
 
     def fork(self, spec_path: Path) -> None:
         assert self._process.stdin
@@ -77,12 +127,14 @@ class ForkServer:
         self._process.stdin.close()
         self._process.stdout.close()
         os.close(self._messages_fd)
+        self._pipe.unlink(missing_ok=True)
 
     def _handle_message(self, line: str) -> None:
         message = protocol.decode(line)
         if isinstance(message, protocol.Imported):
-            self.imported = True
-        self.on_message(message)
+            self.imported = "fork" in self.features
+        if message:
+            self.on_message(message)
 
     def _handle_end(self) -> None:
         self.ended = True
@@ -93,7 +145,9 @@ class ForkServer:
 
 class _LineReader:
     def __init__(self, fd: int, on_line: Callable[[str], None], on_end: Callable[[], None]) -> None:
-        self._fd, self._on_line, self._on_end = fd, on_line, on_end
+        self._fd = fd
+        self._on_line = on_line
+        self._on_end = on_end
         self._partial = b""
         self._loop: asyncio.AbstractEventLoop | None = asyncio.get_running_loop()
         os.set_blocking(fd, False)
@@ -122,34 +176,3 @@ class _LineReader:
         if self._loop:
             self._loop.remove_reader(self._fd)
             self._loop = None
-
-
-class HeadStart:
-    def __init__(self, environ: Mapping[str, str]) -> None:
-        self.began_s = time.monotonic()
-        self._environ = environ
-        self._server: ForkServer | None = None
-        self.schema: Schema | None = None
-        with contextlib.suppress(Failure):  # raised again later, when it can be reported to callers
-            self.schema = self.installation().stored_schema()
-            if self.schema:
-                self.fork_server()
-
-    def installation(self) -> Installation:
-        return Installation.find(self._environ)
-
-    def describe(self) -> Schema:
-        log.info("Reading the flags of the installed vLLM, once. vllm-worker install-engine does this ahead of time.")
-        self.schema = self.installation().describe()
-        return self.schema
-
-    def fork_server(self) -> ForkServer:
-        """The running one, or a new one if that has died."""
-        if self._server is None or self._server.ended:
-            self.close()
-            self._server = ForkServer(self.installation(), self.schema, self._environ)
-        return self._server
-
-    def close(self) -> None:
-        if self._server:
-            self._server.close()

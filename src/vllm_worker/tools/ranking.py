@@ -5,15 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from vllm_worker.config.flags import AUTO_CONTEXT
-from vllm_worker.plan.hardware import GPU_COUNTS, POOLS, Pool
-from vllm_worker.plan.setup import Case
-from vllm_worker.plan.speed import Load, Speed, estimate_speed, requests_at_once, requests_held
+from vllm_worker.plan.advice import CLOSE_PRICE, is_comfortable
+from vllm_worker.plan.hardware import GPU_COUNTS, Pool
+from vllm_worker.plan.setup import Setup
 from vllm_worker.plan.verdict import Plan, make_plan
+from vllm_worker.tools.speed import Load, Speed, estimate_speed, requests_at_once, requests_held
 
 _MOST_WORKERS = 8  # an account may have only a few
-_USEFUL_CONTEXT = 8192  # a pool is recommended only if it holds this much, or all that the model has
-_ROOM_FOR_THE_UNKNOWN = 0.2
-_CLOSE_PRICE = 1.1
 _SLOWEST_FIRST_TOKEN_MS = 60_000  # clients and proxies begin to give up
 
 
@@ -21,7 +19,7 @@ _SLOWEST_FIRST_TOKEN_MS = 60_000  # clients and proxies begin to give up
 class Offer:
     """Workers of one kind, which share a load evenly."""
 
-    case: Case
+    setup: Setup
     plan: Plan
     pool: Pool
     load: Load
@@ -29,12 +27,12 @@ class Offer:
 
     @property
     def count(self) -> int:
-        return self.case.hardware.count
+        return self.setup.hardware.count
 
     @property
     def name(self) -> str:
         left_out = ", ".join(card.name for card in self.pool.excluded)
-        gpus = f"{self.count} x {self.pool.id or self.case.hardware.name}{f' without {left_out}' if left_out else ''}"
+        gpus = f"{self.count} x {self.pool.id or self.setup.hardware.name}{f' without {left_out}' if left_out else ''}"
         return gpus if self.workers == 1 else f"{self.workers} workers of {gpus}"
 
     @property
@@ -44,7 +42,7 @@ class Offer:
 
     @property
     def speed(self) -> Speed | None:
-        return estimate_speed(self.case, self.plan, self.share)
+        return estimate_speed(self.setup, self.plan, self.share)
 
     @property
     def requests_held(self) -> int | None:
@@ -67,8 +65,8 @@ class Offer:
 
     @property
     def holds_load(self) -> bool:
-        has_room = self.share.users <= requests_at_once(self.case, self.plan, self.load)
-        return is_comfortable(self.plan, self.case) and self.requests_held != 0 and has_room
+        has_room = self.share.users <= requests_at_once(self.setup, self.plan, self.load)
+        return is_comfortable(self.plan, self.setup) and self.requests_held != 0 and has_room
 
     @property
     def is_fast_enough(self) -> bool:
@@ -82,28 +80,21 @@ class Offer:
         return self.holds_load and self.is_fast_enough
 
 
-def is_comfortable(plan: Plan, case: Case) -> bool:
-    wanted = min(_USEFUL_CONTEXT, case.metadata.checkpoint.context_limit or 0)
-    if not plan.knows_cache:
-        return plan.failure is None and plan.budget.spare_bytes > _ROOM_FOR_THE_UNKNOWN * plan.budget.allowed_bytes
-    return plan.verdict == "fits" and (plan.options["max_model_len"] != AUTO_CONTEXT or plan.max_model_len >= wanted)
-
-
 def with_enough_workers(one: Offer) -> Offer:
     """The fewest that serve the load, else the fewest that hold it, else one."""
     counts = range(1, min(one.load.users, _MOST_WORKERS) + 1)
-    offers = [Offer(one.case, one.plan, one.pool, one.load, workers) for workers in counts]
+    offers = [Offer(one.setup, one.plan, one.pool, one.load, workers) for workers in counts]
     holding = [offer for offer in offers if offer.holds_load]
     return next((offer for offer in holding if offer.is_fast_enough), holding[0] if holding else one)
 
 
-def offer_of(case: Case, pool: Pool, load: Load, counts: Sequence[int] = GPU_COUNTS) -> Offer:
+def offer_of(setup: Setup, pool: Pool, load: Load, counts: Sequence[int] = GPU_COUNTS) -> Offer:
     """The best that this pool can do. Cards are excluded only where that saves money, as it makes workers scarcer."""
     offers = []
     # With no load stated, callers take the pool's id as the whole answer.
-    for narrowed in [pool] if load == default_load(case) else _narrowings(pool):
+    for narrowed in [pool] if load == default_load(setup) else _narrowings(pool):
         for count in counts:
-            there = case.on(narrowed.hardware(count))
+            there = setup.on(narrowed.hardware(count))
             offers.append(with_enough_workers(Offer(there, make_plan(there), narrowed, load)))
             if offers[-1].serves and offers[-1].workers == 1:
                 break
@@ -126,7 +117,7 @@ def best_of(offers: Iterable[Offer]) -> Offer:
     if not serving:
         return min(offers, key=_miss)
     least_usd = min(offer.usd_per_hour or math.inf for offer in serving)
-    close = [offer for offer in serving if (offer.usd_per_hour or math.inf) <= _CLOSE_PRICE * least_usd]
+    close = [offer for offer in serving if (offer.usd_per_hour or math.inf) <= CLOSE_PRICE * least_usd]
     return min(close, key=_simplicity)
 
 
@@ -141,20 +132,13 @@ def _miss(offer: Offer) -> tuple[float, ...]:
     return 1, verdict, -(offer.output_tokens_per_s or 0), len(offer.pool.excluded), -offer.count
 
 
-def default_load(case: Case) -> Load:
+def default_load(setup: Setup) -> Load:
     """Scaled down for a model, or a MAX_MODEL_LEN, that is shorter."""
     usual = Load()
-    share = min(1, (longest_request(case) or usual.tokens) / usual.tokens)
+    share = min(1, (longest_request(setup) or usual.tokens) / usual.tokens)
     return Load(1, max(1, int(usual.input_tokens * share)), max(1, int(usual.output_tokens * share)))
 
 
-def longest_request(case: Case) -> int | None:
-    asked: int = case.options.get("max_model_len", AUTO_CONTEXT)
-    return case.metadata.checkpoint.context_limit if asked == AUTO_CONTEXT else asked
-
-
-def cheapest_pool(case: Case, counts: Sequence[int] = GPU_COUNTS, more_than_bytes: int = 0) -> Offer | None:
-    """For one request at a time."""
-    larger = {pool: [n for n in counts if n * pool.hardware().total_bytes > 1.1 * more_than_bytes] for pool in POOLS}
-    offers = [offer_of(case, pool, default_load(case), larger[pool]) for pool in POOLS if larger[pool]]
-    return best_of(offers) if any(offer.serves for offer in offers) else None
+def longest_request(setup: Setup) -> int | None:
+    asked: int = setup.options.get("max_model_len", AUTO_CONTEXT)
+    return setup.metadata.checkpoint.context_limit if asked == AUTO_CONTEXT else asked

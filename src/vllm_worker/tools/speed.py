@@ -6,7 +6,7 @@ from vllm_worker.model.shape import Shape
 from vllm_worker.plan.hardware import Rates
 from vllm_worker.plan.memory import batch_limits
 from vllm_worker.plan.quantization import precision
-from vllm_worker.plan.setup import Case, Parallel
+from vllm_worker.plan.setup import Parallel, Setup
 from vllm_worker.plan.verdict import Plan
 
 RANGE_FACTOR = 1.35  # to either side of an estimate
@@ -69,19 +69,19 @@ def requests_held(plan: Plan, load: Load) -> int | None:
     return int(max(0, plan.budget.kv_bytes) // request_bytes) * Parallel.of(plan.options).data
 
 
-def requests_at_once(case: Case, plan: Plan, load: Load) -> int:
-    most = batch_limits(plan.options, case.hardware).sequences * Parallel.of(plan.options).data
+def requests_at_once(setup: Setup, plan: Plan, load: Load) -> int:
+    most = batch_limits(plan.options, setup.hardware).sequences * Parallel.of(plan.options).data
     held = requests_held(plan, load)
     return most if held is None else max(1, min(most, held))
 
 
-def estimate_speed(case: Case, plan: Plan, load: Load, constants: Constants = FITTED) -> Speed | None:
+def estimate_speed(setup: Setup, plan: Plan, load: Load, constants: Constants = FITTED) -> Speed | None:
     """None for a card whose rates are not known, and for a model that does not start or generates nothing."""
-    shape, rates = case.metadata.checkpoint.shape, case.hardware.rates
+    shape, rates = setup.metadata.checkpoint.shape, setup.hardware.rates
     if plan.failure or not (shape and shape.caches and rates):
         return None
-    steps = _Steps(case, plan, shape, rates, constants)
-    running = min(load.users, requests_at_once(case, plan, load))
+    steps = _Steps(setup, plan, shape, rates, constants)
+    running = min(load.users, requests_at_once(setup, plan, load))
     batch = max(1, running / Parallel.of(plan.options).data)
     decode_ms = steps.decode_ms(batch, load.input_tokens + load.output_tokens // 2)
     prefill_ms = steps.prefill_ms(load.input_tokens)
@@ -95,7 +95,7 @@ def estimate_speed(case: Case, plan: Plan, load: Load, constants: Constants = FI
 
 @dataclass(frozen=True)
 class _Steps:
-    case: Case
+    setup: Setup
     plan: Plan
     shape: Shape
     rates: Rates
@@ -135,7 +135,7 @@ class _Steps:
 
     def _weight_bytes(self, batch: float) -> float:
         """Of one GPU. A step looks up rows of the embedding, and reads only the experts that its tokens choose."""
-        shape, checkpoint = self.shape, self.case.metadata.checkpoint
+        shape, checkpoint = self.shape, self.setup.metadata.checkpoint
         gpus = self.parallel.tensor * self.parallel.pipeline
         table = shape.vocab * shape.hidden
         table_bytes = 2 * table / gpus
@@ -153,15 +153,15 @@ class _Steps:
         return table_bytes + always_bytes + touched * (layer_bytes - always_bytes)
 
     def _bits(self) -> int:
-        checkpoint = self.case.metadata.checkpoint
-        online_bits = precision(checkpoint, self.plan.options, self.case.hardware).online_bits
+        checkpoint = self.setup.metadata.checkpoint
+        online_bits = precision(checkpoint, self.plan.options, self.setup.hardware).online_bits
         return online_bits or (checkpoint.quantization and checkpoint.quantization.bits) or 16
 
     def _matrices_ms(self, tokens: float) -> float:
-        shape, capability = self.shape, self.case.hardware.capability
+        shape, capability = self.shape, self.setup.hardware.capability
         idle = shape.expert_parameters * (1 - shape.active_experts / max(1, shape.experts))
         active = max(1, shape.parameters - idle - shape.vocab * shape.hidden * (1 if shape.tied_head else 2))
-        method = precision(self.case.metadata.checkpoint, self.plan.options, self.case.hardware).method or ""
+        method = precision(self.setup.metadata.checkpoint, self.plan.options, self.setup.hardware).method or ""
         gain = 1
         if self._bits() == 8 and capability >= _FP8_CAPABILITY:
             gain = 2

@@ -1,30 +1,30 @@
 import asyncio
 
-from vllm_worker.inside import pace
-from vllm_worker.inside.pace import Gatherer
+from vllm_worker.inside import pacing
+from vllm_worker.inside.pacing import Batcher
 
 
 async def test_the_first_parts_go_at_once_and_the_rest_in_batches_that_lose_nothing(monkeypatch):
-    monkeypatch.setattr(pace, "_SLOWEST_PACE_S", 3600)
+    monkeypatch.setattr(pacing, "_SLOWEST_PACE_S", 3600)
     sent = asyncio.Queue()
-    gatherer = Gatherer(3600, sent.put)
+    batcher = Batcher(3600, sent.put)
     for part in (b"a", b"b", b"c"):
-        await gatherer.add(part)
+        await batcher.add(part)
         assert await sent.get() == part
     for part in (b"d", b"e"):
-        await gatherer.add(part)
+        await batcher.add(part)
         await asyncio.sleep(0.01)
-    assert await gatherer.take_rest() == b"de"
+    assert await batcher.take_rest() == b"de"
     assert sent.empty()
 
 
 async def test_what_is_held_is_sent_even_if_nothing_follows():
     sent = asyncio.Queue()
-    gatherer = Gatherer(0.02, sent.put)
+    batcher = Batcher(0.02, sent.put)
     for part in b"abcdef":
-        await gatherer.add(bytes([part]))
+        await batcher.add(bytes([part]))
         assert await sent.get() == bytes([part])
-    gatherer.close()
+    batcher.close()
 
 
 async def test_a_slow_reader_holds_up_the_stream_and_keeps_its_order():
@@ -34,13 +34,13 @@ async def test_a_slow_reader_holds_up_the_stream_and_keeps_its_order():
         await may_read.wait()
         sent.append(content)
 
-    gatherer = Gatherer(0, send)
-    await gatherer.add(b"a")
+    batcher = Batcher(0, send)
+    await batcher.add(b"a")
     await asyncio.sleep(0.01)
-    adding = asyncio.create_task(gatherer.add(b"b"))
+    adding = asyncio.create_task(batcher.add(b"b"))
     await asyncio.sleep(0.01)
     assert not adding.done()
     may_read.set()
     await adding
-    rest = await gatherer.take_rest()
+    rest = await batcher.take_rest()
     assert b"".join([*sent, rest]) == b"ab"

@@ -1,0 +1,264 @@
+"""One life of the engine: from the fork to the diagnosis of its death."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import signal
+import tempfile
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+from vllm_worker.config.flags import Options
+from vllm_worker.diagnosis import causes
+from vllm_worker.diagnosis.remedies import CurrentSettings
+from vllm_worker.engine import protocol, stall
+from vllm_worker.engine.client import Client
+from vllm_worker.engine.log_reader import LogReader
+from vllm_worker.engine.protocol import Facts
+from vllm_worker.engine.spawner import ForkServer
+from vllm_worker.failures import Code, Failure
+from vllm_worker.logs import warn_once
+from vllm_worker.plan.probe import oom_kills
+
+Trial = tuple[str, dict[str, Any]]  # a route and its body
+
+_TICK_S = 0.25
+_QUIET_BEFORE_LOOKING_S = 5  # reading every process's usage would slow a healthy start
+_LAST_WORDS_S = 2
+_TEARDOWN_S = 30
+_LOOKS_PER_TIMEOUT = 8
+
+
+class EngineProcess:
+    """Timeouts count ticks of this loop and not the clock, so that time in a paused container does not count."""
+
+    facts: Facts
+
+    def __init__(self, server: ForkServer, options: Options | CurrentSettings) -> None:
+        self._server = server
+        self._settings = CurrentSettings.of(options)
+        # Socket paths are limited to 107 bytes, and TMPDIR can be long.
+        self._folder = Path(tempfile.mkdtemp(prefix="vllm-worker-", dir="/tmp"))
+        self._hold_file = self._folder / "hold"
+        self.socket_path = self._folder / "engine.sock"
+        self.client = Client(self.socket_path)
+        self.output = LogReader("setup" if server.imported else "imports")
+        self.down = asyncio.Event()
+        self.has_served = False  # from then on, a request's words can be in its errors
+        self._listening = asyncio.Event()
+        self._exited = asyncio.Event()
+        self._gone = asyncio.Event()
+        self._pid: int | None = None
+        self._is_forked = False
+        self._errors: list[causes.Raised] = []
+        self._exit_codes: list[int] = []
+        self._stall: Failure | None = None
+        self._silent_s = 0.0
+        self._has_counters = True
+        self._usage: stall.Usage | None = None
+        self._oom_kills_before = oom_kills()
+        server.on_message = self._handle
+        server.on_output = self.output.add
+        server.listen()
+
+    def begin(self, spec: protocol.Spec, headers: dict[str, Any] | None = None) -> None:
+        """With `headers`, the weights are still downloading, and the engine waits for them until `becomes_ready`."""
+        spec = replace(spec, arguments=[*spec.arguments, f"--uds={self.socket_path}"])
+        if headers is not None:
+            self._hold_file.write_text(json.dumps(headers))
+            self.output.hold()
+            spec = replace(spec, env=spec.env | {protocol.HOLD_VARIABLE: str(self._hold_file)})
+        self._is_forked = "fork" in spec.features
+        spec.write(self._folder / "spec.json")
+        self._server.fork(self._folder / "spec.json")
+
+    @property
+    def is_held(self) -> bool:
+        """Whether it waits for its weights, with nothing gone wrong."""
+        return self._hold_file.exists() and not (self.down.is_set() or self._listening.is_set())
+
+    async def becomes_ready(self, timeout_s: float) -> bool:
+        if self._hold_file.exists():
+            self._hold_file.unlink()
+            self.output.go_on()
+        return await _first_of(self._is_healthy_once_listening(), self._watch_start(timeout_s)) is True
+
+    async def _is_healthy_once_listening(self) -> bool:
+        await self._listening.wait()
+        is_healthy = await self.client.answers("/health")
+        if is_healthy:
+            self.output.end_of_start()
+        return is_healthy
+
+    async def _watch_start(self, timeout_s: float) -> None:
+        progress = -1
+        silence = stall.Silence()
+        while not stall.start_has_stalled(silence, timeout_s, forked=self._is_forked):
+            if await self._goes_down_in_a_tick():
+                return
+            if progress != self.output.progress:
+                progress = self.output.progress
+                silence = stall.Silence()
+            is_quiet = silence.silent_s > min(_QUIET_BEFORE_LOOKING_S, timeout_s / 4)
+            silence = stall.while_starting(silence, _TICK_S, self._activity(look=is_quiet))
+        self._stall = Failure(
+            Code.STARTUP_TIMEOUT,
+            f"The engine's start made no progress for {silence.silent_s:g} s, in the phase '{self.output.phase}'.",
+            causes.fix_for_a_stalled_start(self._settings, silence.silent_s >= timeout_s),
+            {"phase": self.output.phase, "stalled_s": silence.silent_s},
+        )
+
+    async def passes(self, trial: Trial, stall_timeout_s: float, *, on_cpu: bool) -> bool:
+        """Returns whether it answers this request. If not, it may be down."""
+        watching = self.watch(lambda: True, stall_timeout_s, on_cpu=on_cpu)
+        out_of_patience = asyncio.sleep(stall_timeout_s * stall.PATIENCE_FACTOR)
+        return await _first_of(self.client.answers(*trial), watching, out_of_patience) is True
+
+    async def watch(
+        self, has_work: Callable[[], bool], stall_timeout_s: float, *, on_cpu: bool, trial: Trial | None = None
+    ) -> None:
+        """Returns when the engine is down or hung. An engine with no pulse must show its steps in other ways."""
+        watches = [self._count_silence(has_work, stall_timeout_s, on_cpu)]
+        if "evidence" not in self.facts.features:
+            watches.append(self._watch_counters(stall_timeout_s / _LOOKS_PER_TIMEOUT))
+            if trial:
+                watches.append(self._try_when_silent(trial, stall_timeout_s / 2))
+        await _first_of(*watches)
+
+    async def _count_silence(self, has_work: Callable[[], bool], stall_timeout_s: float, on_cpu: bool) -> None:
+        while not await self._goes_down_in_a_tick():
+            activity = self._activity(look=self._silent_s > 0)
+            # With neither a pulse nor counters, a full engine that computes may well be taking steps.
+            trusts_computing = on_cpu or not self._has_counters
+            self._silent_s = stall.while_serving(self._silent_s, _TICK_S, activity, on_cpu=trusts_computing)
+            if not has_work():
+                self._silent_s = 0
+            if self._silent_s > stall_timeout_s + _TICK_S:
+                was_stopped = bool(self._usage and self._usage.is_stopped)
+                self._stall = causes.hung(stall_timeout_s, self._settings, was_stopped=was_stopped)
+                self.down.set()
+
+    async def _watch_counters(self, interval_s: float) -> None:
+        before: list[str] = []
+        while True:
+            await asyncio.sleep(interval_s)
+            metrics = await self.client.metrics() if self._silent_s else ""
+            if metrics:
+                counters = stall.step_counters(metrics)
+                self._has_counters = bool(counters)
+                if counters != before:
+                    self._silent_s = 0
+                before = counters
+
+    async def _try_when_silent(self, trial: Trial, after_s: float) -> None:
+        """The counters also stand still when the engine is done, and its jobs only wait for slow readers."""
+        while True:
+            await asyncio.sleep(_TICK_S)
+            if self._silent_s > after_s and await self.client.answers(*trial):
+                self._silent_s = 0
+
+    async def _goes_down_in_a_tick(self) -> bool:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.down.wait(), _TICK_S)
+        return self.down.is_set()
+
+    def _activity(self, *, look: bool) -> stall.Activity:
+        before = self._usage
+        self._usage = stall.usage_of(self._server.pid) if look else None
+        return stall.Activity.between(before, self._usage, _TICK_S) if before and self._usage else stall.Activity()
+
+    async def is_down(self) -> bool:
+        """After a request failed: was that the request's own matter, or is the engine gone?"""
+        if not self.down.is_set() and not await self.client.answers("/health"):
+            self.down.set()
+        if not self.down.is_set():
+            self._server.drain_output()
+        return self.down.is_set()
+
+    async def autopsy(self, requests: Sequence[Any] | None = None) -> Failure:
+        """Kills what is left of the engine, and returns the first cause, with no word of these requests in it."""
+        if self._stall is None:
+            # A dying engine reports its exit codes last. With an exception in hand, only its traceback is awaited.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._exited.wait(), _TICK_S if self._errors else _LAST_WORDS_S)
+        self._server.drain_output()
+        evidence = causes.Evidence(
+            was_ready=self.has_served,
+            errors=self._first_errors(),
+            output=list(self.output.tail),
+            exit_codes=list(self._exit_codes),
+            oom_killed=oom_kills() > self._oom_kills_before,
+            phase=self.output.phase,
+            requests=requests,
+        )
+        await self.stop()
+        return self._stall or await asyncio.to_thread(causes.diagnose_death, evidence, self._settings)
+
+    def _first_errors(self) -> list[causes.Raised]:
+        """Without the feature `evidence`, those of vLLM's other processes are only in the log."""
+        if self.has_served and "evidence" in self.facts.features:
+            return list(self._errors)
+        logged = [causes.read_traceback(lines, was_ready=self.has_served) for lines in self.output.fatal_records]
+        fatal = [error for error in logged if error and not self._was_survived(error)]
+        return [*fatal, *self._errors] if self.has_served else [*self._errors, *fatal]
+
+    def _was_survived(self, error: causes.Raised) -> bool:
+        return self.has_served and not protocol.SURVIVED_CALLS.isdisjoint(error["functions"])
+
+    async def stop(self) -> None:
+        """Returns once its processes, and so their memory, are gone."""
+        self.down.set()
+        if self._pid is None:
+            self._server.close()  # still importing, or about to fork
+        elif not self._gone.is_set():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._pid, signal.SIGKILL)
+            self._server.resume()
+            try:
+                await asyncio.wait_for(self._gone.wait(), _TEARDOWN_S)
+            except TimeoutError:
+                self._server.close()
+        await self.client.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _handle(self, message: protocol.Message) -> None:
+        match message:
+            case protocol.Pulse():
+                self._silent_s = 0
+            case protocol.Imported():
+                self.output.enter("setup")
+            case protocol.SteppedAside(feature, reason):
+                warn_once(feature, f"The feature {feature} steps aside: {reason}. The worker goes on without it.")
+            case protocol.Forked(pid):
+                self._pid = pid
+            case Facts():
+                self.facts = message
+                self.output.enter("server")
+                self._listening.set()
+            case protocol.Raised(error):
+                self._errors.append(cast(causes.Raised, error))
+                self.down.set()  # vLLM waits for minutes on a failed rank that is not the one that answers
+            case protocol.CoreDied(codes):
+                self._exit_codes += codes
+                self.down.set()
+            case protocol.Exited(code):
+                self._exit_codes.append(code)
+                self.down.set()
+                self._exited.set()
+            case protocol.Gone():
+                self._gone.set()
+
+
+async def _first_of(*waits: Awaitable[object]) -> object:
+    """Returns the result of whichever ends first."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task.result() for task in tasks if task.done())
+    finally:
+        for task in tasks:
+            task.cancel()

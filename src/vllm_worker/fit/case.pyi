@@ -1,0 +1,3 @@
+from vllm_worker.plan.setup import Setup
+
+Case = Setup

@@ -1,0 +1,1 @@
+from vllm_worker.plan.hardware import *  # noqa: F403

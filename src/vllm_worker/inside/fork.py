@@ -1,0 +1,133 @@
+"""The feature `fork`: vLLM is imported once, and every process of every engine is a fork that has those imports.
+
+The code of some models, such as Qwen3.5, initialises CUDA as it is imported. vLLM then cannot fork, and spawns an
+interpreter that imports everything again. A standby, which was forked before that, runs what that interpreter would.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import gc
+import importlib
+import json
+import os
+import socket
+import sys
+import traceback
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NoReturn
+from unittest import mock
+
+from vllm_worker import lifetime
+from vllm_worker.engine import protocol
+from vllm_worker.inside import features
+from vllm_worker.inside.features import Feature, Hook
+
+START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+_SPAWN = Hook("multiprocessing.util", "spawnv_passfds", ("path", "args", "passfds"))
+_OF_A_SPAWN = "--multiprocessing-fork"
+_MOST_FDS = 250  # that one message can carry
+_CUDA_ERROR_NOT_INITIALIZED = 3
+
+
+class Fork(Feature):
+    hooks = (_SPAWN,)
+
+    def while_starting(self) -> contextlib.AbstractContextManager[object]:
+        return standby() if features.is_cuda_build() else contextlib.nullcontext()
+
+
+def import_vllm(wanted: Collection[str]) -> bool:
+    """Runs in the fork server. Returns whether engines can be forked from it."""
+    if not features.find(["fork"]):
+        return False
+    gc.disable()  # imports make millions of objects that all stay, and the collector would walk them again and again
+    try:
+        importlib.import_module("vllm_worker.inside.core")
+        with contextlib.suppress(ImportError):
+            importlib.import_module("vllm.v1.engine.async_llm")
+        for feature in features.find(wanted).values():
+            feature.preload()
+        obstacle = "an import initialised CUDA" if _cuda_was_touched() else None
+    except Exception as error:  # if it is vLLM's own, a spawned engine meets it again and shows it
+        obstacle = f"the imports raised {type(error).__name__}"
+    gc.freeze()  # later collections then leave the shared pages untouched
+    gc.enable()
+    protocol.send(protocol.SteppedAside("fork", obstacle) if obstacle else protocol.Imported())
+    return obstacle is None
+
+
+def _cuda_was_touched() -> bool:
+    """A fork cannot use a driver that its parent initialised. This call itself initialises nothing."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED)
+
+
+@contextlib.contextmanager
+def standby() -> Iterator[None]:
+    """Enter it before there are threads. The first process that is spawned inside is the standby."""
+    if os.environ.get(START_METHOD) == "spawn":  # on purpose
+        yield
+        return
+    ours, theirs = socket.socketpair()
+    pid = os.fork()
+    if pid == 0:
+        ours.close()
+        _stand_by(theirs)
+    theirs.close()
+    idle = [pid]
+    parent = os.getpid()
+    spawn = _SPAWN.get()
+
+    def call_up(program: Any, arguments: Sequence[Any], fds: Sequence[int]) -> int:
+        is_usual = _OF_A_SPAWN in arguments and os.fsdecode(program) == sys.executable
+        if not (is_usual and idle and os.getpid() == parent):  # a forked EngineCore inherits this function
+            return int(spawn(program, arguments, fds))
+        with ours:
+            socket.send_fds(ours, [b"."], fds)
+            ours.sendall(json.dumps({"code": arguments[-2], "fds": fds, "env": dict(os.environ)}).encode())
+            ours.shutdown(socket.SHUT_WR)  # other forks hold it open too
+        return idle.pop()
+
+    try:
+        with ours, mock.patch(f"{_SPAWN.owners[0]}.{_SPAWN.name}", call_up):
+            yield
+    finally:
+        lifetime.dismiss(idle)
+
+
+def _stand_by(channel: socket.socket) -> NoReturn:
+    exit_code = 1
+    try:
+        with channel, channel.makefile("rb") as rest:
+            received = socket.recv_fds(channel, 1, _MOST_FDS)[1]
+            order = json.loads(rest.read() or "null")
+        if order:
+            _renumber(received, order["fds"])
+            os.environ.clear()
+            os.environ.update(order["env"])
+            os.environ.pop(START_METHOD, None)  # CUDA is untouched here, so the model's workers can be forked
+            sys.argv = ["-c", _OF_A_SPAWN]
+            exec(order["code"], {})  # as `python -c` would
+    except SystemExit as leaving:
+        exit_code = leaving.code if isinstance(leaving.code, int) else 1
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(exit_code)
+
+
+def _renumber(received: list[int], numbers: list[int]) -> None:
+    """The parent's numbers are in what it sends. The two sets overlap, so all are first moved out of the way."""
+    aside = [fcntl.fcntl(fd, fcntl.F_DUPFD, max(numbers) + 1) for fd in received]
+    for fd in received:
+        os.close(fd)
+    for fd, number in zip(aside, numbers, strict=True):
+        os.dup2(fd, number)
+        os.close(fd)
+
+
+FEATURE = Fork()

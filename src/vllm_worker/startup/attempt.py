@@ -1,0 +1,109 @@
+"""What one attempt to start gives vLLM, as a pure function of the plan and the precautions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from vllm_worker.config.flags import Options, to_arguments
+from vllm_worker.diagnosis.remedies import CurrentSettings
+from vllm_worker.engine import protocol
+from vllm_worker.plan.memory import Batch, batch_limits
+from vllm_worker.plan.setup import Parallel
+from vllm_worker.startup.preflight import Prepared
+
+_CONTEXT_MARGIN = 1.02  # for the rounding to whole blocks
+
+
+@dataclass(frozen=True)
+class MeasuredCache:
+    """The KV cache of the first engine that served."""
+
+    size_bytes: int
+    context_bytes: int  # what one request of its context takes
+    gpu_bytes: int
+
+
+class Precautions(Protocol):
+    """A place on the ladder of safer plans, which is in supervision/safer_plan.py."""
+
+    @property
+    def withdrawn(self) -> frozenset[str]: ...
+
+    @property
+    def is_second_try(self) -> bool: ...
+
+    @property
+    def are_none(self) -> bool: ...
+
+    def features(self, asked: tuple[str, ...]) -> tuple[str, ...]: ...
+
+    def changes(self, options: Options, batch: Batch, measured: MeasuredCache | None) -> Options: ...
+
+
+@dataclass(frozen=True)
+class Attempt:
+    spec: protocol.Spec
+    settings: CurrentSettings
+    taken_back: Options  # of the worker's own choices
+    safer: Options  # what the precautions have changed
+
+
+def plan_attempt(
+    prepared: Prepared,
+    precautions: Precautions,
+    *,
+    first: protocol.Facts | None = None,
+    stored_kv_bytes: int | None = None,
+    cache_variables: Mapping[str, str] | None = None,
+) -> Attempt:
+    """`first` describes the first engine that served here. `stored_kv_bytes` is what an earlier worker measured."""
+    deployment = prepared.deployment
+    taken_back: Options = {}
+    for choice in sorted(precautions.withdrawn):
+        taken_back |= prepared.fallbacks.get(choice, {})
+    options = {name: value for name, value in (prepared.options | taken_back).items() if value is not None}
+    safer = precautions.changes(options, batch_limits(options, prepared.setup.hardware), _measured(prepared, first))
+    options |= safer
+    stored_size = {"kv_cache_memory_bytes": stored_kv_bytes} if stored_kv_bytes else {}
+    spec = protocol.Spec(
+        arguments=[*to_arguments(options | stored_size, prepared.setup.schema), *deployment.raw_arguments],
+        env={**(cache_variables or {}), **_variables(prepared, is_first=first is None)},
+        features=list(precautions.features(deployment.settings.features)),
+    )
+    return Attempt(spec, _current_settings(prepared, options), taken_back, safer)
+
+
+def _measured(prepared: Prepared, first: protocol.Facts | None) -> MeasuredCache | None:
+    if not (first and first.kv_bytes and first.kv_tokens) or "num_gpu_blocks_override" in prepared.options:
+        return None
+    if prepared.setup.schema.sizes_cache_after_warmup and "kv_cache_memory_bytes" not in prepared.options:
+        return None  # the size that was reported is then only an upper bound
+    # With data parallelism, vLLM's count of tokens may be that of all ranks.
+    share = _CONTEXT_MARGIN * Parallel.of(prepared.options).data * first.max_model_len / first.kv_tokens
+    return MeasuredCache(first.kv_bytes, int(share * first.kv_bytes), prepared.setup.hardware.total_bytes)
+
+
+def _variables(prepared: Prepared, *, is_first: bool) -> dict[str, str]:
+    settings = prepared.deployment.settings
+    shape = prepared.setup.metadata.checkpoint.shape
+    env = {
+        protocol.MAX_PROMPTS_VARIABLE: str(settings.max_prompts),
+        protocol.MODEL_NAME_VARIABLE: prepared.deployment.model.name,
+    }
+    if is_first and shape and shape.caches:
+        env[protocol.KERNELS_VARIABLE] = f"{prepared.setup.hardware.architecture},{shape.vocab}"
+    if settings.lora_sources:
+        env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    return env
+
+
+def _current_settings(prepared: Prepared, options: Options) -> CurrentSettings:
+    deployment = prepared.deployment
+    stored = prepared.setup.metadata.checkpoint.quantization
+    return CurrentSettings(
+        options,
+        stored_bits=(stored.bits or 8) if stored else None,
+        quantization_was_asked="quantization" in deployment.options,
+        nccl_p2p_disabled=deployment.env.get("NCCL_P2P_DISABLE") == "1",
+        nccl_shm_disabled=deployment.env.get("NCCL_SHM_DISABLE") == "1",
+    )
