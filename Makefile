@@ -20,7 +20,7 @@ test: lint
 	$(BIN)/pytest -n 2
 
 # The same jobs and faults on plain vLLM, and then each hook's target renamed in turn.
-test-plain: setup
+test-plain: setup .venv-cuda/installed
 	ENGINE_FEATURES=none $(PYTEST) $(addprefix tests/real/test_,recovery.py jobs.py agents.py http.py) tests/shipping/test_manual.py
 	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib tests/features
 

@@ -48,7 +48,7 @@ class Kind(NamedTuple):
     status: int
 
 
-CODES = {
+CODES: dict[str, Kind] = {
     Code.INVALID_REQUEST: Kind(Fault.REQUEST, 400),
     Code.ROUTE_NOT_ALLOWED: Kind(Fault.REQUEST, 404),
     Code.RESULT_TOO_LARGE: Kind(Fault.REQUEST, 413),
@@ -95,7 +95,7 @@ class Cause:
 
 @dataclass(eq=False)
 class Failure(Exception):
-    code: Code
+    code: str  # a Code, which released programs give as its text
     message: str
     fix: str
     details: dict[str, Any] = field(default_factory=dict)

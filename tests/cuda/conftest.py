@@ -19,21 +19,26 @@ def shared(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def image(shared):
+def engine_python():
+    return ENGINE
+
+
+@pytest.fixture(scope="session")
+def image(shared, engine_python):
     """Built with no driver at all, as docker build does it."""
     root = shared / "image"
     with FileLock(shared / "image.lock"):
         if not (root / "built").exists():
             shutil.rmtree(root, ignore_errors=True)
-            build_image(root, ENGINE)
+            build_image(root, engine_python)
             (root / "built").touch()
     return Image(root)
 
 
 @pytest.fixture(scope="session")
-def on_gpu(image, shared, tmp_path_factory):
+def on_gpu(image, shared, engine_python, tmp_path_factory):
     """The image's environment on a null 4090, with a home folder that starts empty."""
-    stubs = null_gpu.build(ENGINE, tmp_path_factory.mktemp("null-gpu"))
+    stubs = null_gpu.build(engine_python, tmp_path_factory.mktemp("null-gpu"))
     return image.env | stubs | {"HOME": str(shared / "home"), "XDG_CACHE_HOME": "", "PYTHONDONTWRITEBYTECODE": ""}
 
 

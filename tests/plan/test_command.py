@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.models import LLAMA3_70B
 from tests.support.processes import cli, run
+from vllm_worker.config import images
 from vllm_worker.plan.hardware import POOLS, find_hardware
 
 
@@ -51,3 +52,39 @@ def test_gpu_names(typed, name):
 
 def test_a_reader_that_leaves_early_gets_no_traceback(folder):
     assert run("bash", "-c", f"vllm-worker fit {folder} | true") == ""
+
+
+def only_in(image, other):
+    return next(name for name in image.architectures if not images.implements(other.architectures, [name]))
+
+
+@pytest.fixture
+def newer(tmp_path):
+    config = LLAMA3_70B | {"architectures": [only_in(images.NEXT, images.DEFAULT)]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return str(tmp_path)
+
+
+def test_fit_says_which_image_a_model_needs(newer):
+    plan = json.loads(cli("fit", newer, "--json").stdout)
+    assert (plan["verdict"], plan["image"]["vllm"]) == ("fits", images.NEXT.vllm)
+    text = " ".join(cli("fit", newer).stdout.split())
+    assert f"whose tag ends in {images.NEXT.tag_suffix}" in text
+    assert f"CUDA versions {images.NEXT.cuda} and later" in text
+
+
+@pytest.mark.parametrize("image", [f"example/worker:v1.0.0{images.NEXT.tag_suffix}", "localhost:5000/own-build"])
+def test_deploy_asks_for_the_newer_images_cuda(newer, image):
+    body = json.loads(cli("deploy", newer, "--image", image, "--dry-run").stdout)
+    assert body["gpu"]["minCudaVersion"] == images.NEXT.cuda
+
+
+def test_deploy_names_the_tag_that_has_the_architecture(newer):
+    done = cli("deploy", newer, "--image", "example/worker:v1.0.0-cu129", "--dry-run")
+    assert done.returncode == 1
+    assert f"--image example/worker:v1.0.0{images.NEXT.tag_suffix}." in done.stderr
+
+
+def test_a_model_that_both_images_have_gets_the_default_one(folder):
+    image = json.loads(cli("fit", folder, "--json").stdout)["image"]
+    assert image == {"vllm": images.DEFAULT.vllm, "tag_suffix": "", "min_cuda_version": images.DEFAULT.cuda}

@@ -154,7 +154,8 @@ class _ResolverByName:
 
 
 def _as_the_app_sees(engine: Any, active: dict[str, Feature]) -> Any:
-    own = generate = engine.generate
+    own: Any = getattr(engine, "generate", None)  # if it is gone, so are the features that wrap it
+    generate = own
     for feature in active.values():
         generate = feature.wrap_generate(generate, engine)
     return engine if generate is own else _EngineProxy(engine, generate)

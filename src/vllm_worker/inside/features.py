@@ -76,6 +76,9 @@ class Hook:
         raise StepAsideError(f"{self.owners[0]} has no {self.name}")
 
 
+GENERATE = Hook("vllm.v1.engine.async_llm:AsyncLLM", "generate", ("prompt", "sampling_params", "request_id"))
+
+
 class Feature:
     """The moments at which a feature may act, in their order. Its file has one instance, named FEATURE."""
 
@@ -103,7 +106,7 @@ class Feature:
         return facts
 
     def wrap_generate(self, generate: Generate, engine: Any) -> Generate:
-        """Returns the `generate` that vLLM's app is to call."""
+        """Returns the `generate` that vLLM's app is to call. A feature that does this lists GENERATE as a hook."""
         return generate
 
 

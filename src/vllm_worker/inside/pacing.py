@@ -26,7 +26,7 @@ _join_for_s: ContextVar[float] = ContextVar("join_for_s", default=0)
 
 
 class Pacing(Feature):
-    hooks = (Hook("vllm.outputs:RequestOutput", "add", ("next_output", "aggregate")),)
+    hooks = (features.GENERATE, Hook("vllm.outputs:RequestOutput", "add", ("next_output", "aggregate")))
 
     def configure(self, args: argparse.Namespace) -> None:
         features.add_middleware(args, PacingMiddleware)

@@ -73,7 +73,7 @@ class Resume(Feature):
     hooks = (
         _CREATE_GRAMMAR,
         _ADVANCE_GRAMMAR,
-        Hook("vllm.v1.engine.async_llm:AsyncLLM", "generate", ("prompt", "sampling_params", "request_id")),
+        features.GENERATE,
         Hook(_DETOKENIZER, "from_new_request", ("tokenizer", "request")),
         Hook(_DETOKENIZER, "update", ("new_token_ids", "stop_terminated")),
         Hook(_DETOKENIZER, "get_next_output_text", ("finished", "delta")),

@@ -9,7 +9,27 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
+
+try:
+    from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
+except ImportError:  # from vLLM 0.35 on
+    from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
+
+    class AdapterLogitsProcessor(LogitsProcessor):
+        def __init__(self, config, requests):
+            self._requests, self._by_slot = requests, {}
+
+        def add_request(self, slot, params):
+            self._by_slot[slot] = self.new_req_logits_processor(params)
+            return True
+
+        def apply(self, logits, step):
+            for row, slot in enumerate(step.idx_mapping_np):
+                if process := self._by_slot.get(slot):
+                    generated = int(step.pos[row]) + 1 - self._requests.prompt_len_np[slot]
+                    logits[row] = process(range(generated), logits[row])
+            return logits
+
 
 OOM = (
     "CUDA out of memory. Tried to allocate 896.00 MiB. GPU 0 has a total capacity of 44.35 GiB "
@@ -30,7 +50,7 @@ class Faults(AdapterLogitsProcessor):
     def is_argmax_invariant(self):
         return False
 
-    def apply(self, logits):
+    def apply(self, logits, *step):
         """While the file at FAULT_FILE exists, every step is slow or fails, as its text says."""
         file = Path(os.environ.get("FAULT_FILE", ""))
         fault = file.read_text() if file.is_file() else ""
@@ -38,7 +58,7 @@ class Faults(AdapterLogitsProcessor):
             time.sleep(0.02)
         elif fault == "ecc":
             raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
-        return super().apply(logits)
+        return super().apply(logits, *step)
 
     def new_req_logits_processor(self, params):
         asked = params.extra_args or {}

@@ -1,0 +1,58 @@
+"""The image with the newest vLLM, on a null GPU."""
+
+import re
+
+import pytest
+
+from tests.cuda.checkpoints import DENSE, write_checkpoint
+from tests.cuda.test_worker import EAGER, planned_and_measured_gib, wait_for
+from tests.support import CUDA_FEATURES
+from tests.support.endpoint import completion, deployed
+from tests.support.processes import run
+from vllm_worker.config import images
+from vllm_worker.engine.installation import Installation
+from vllm_worker.tools.check_vllm import flag_breaches
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def test_it_has_all_that_the_worker_uses(image):
+    schema = Installation.find(image.env).stored_schema()
+    assert [*flag_breaches(schema), *schema.gaps] == []
+    assert {"bitsandbytes", "gguf"} <= schema.quantizations
+
+
+def test_fit_and_deploy_know_this_release(image):
+    schema = Installation.find(image.env).stored_schema()
+    described = (images.NEXT.vllm, images.NEXT.flags.keys(), images.NEXT.architectures)
+    assert (schema.version, schema.flags.keys(), sorted(schema.architectures)) == described, "run make images"
+
+
+@pytest.mark.parametrize(("asked", "on"), [("all", ", ".join(CUDA_FEATURES)), ("none", "none")], ids=["all", "none"])
+def test_it_starts_and_survives_a_kernel_fault(on_gpu, entrypoint, varied, tmp_path, asked, on):
+    env = {"ENGINE_FEATURES": asked, "START_MODE": "fast", "MAX_JOB_REPLAYS": "0"}
+    with deployed(on_gpu | varied | env | {"NULL_GPU_FAULT_FILE": str(tmp_path / "fault")}, entrypoint) as endpoint:
+        wait_for(endpoint, "Ready after")
+        assert re.findall(r"The feature .* steps aside.*|The start failed.*", endpoint.worker.log) == []
+        assert f"Features: {on}" in endpoint.worker.log
+        assert "Graph capturing finished" in endpoint.worker.log
+        (tmp_path / "fault").touch()
+        failure = endpoint.failure(completion())
+        assert (failure["code"], failure["retryable"]) == ("gpu_fault", True)
+        wait_for(endpoint, "Ready again")
+
+
+def test_the_plan_agrees_with_torchs_allocations(on_gpu, entrypoint, smollm2_folder, tmp_path):
+    with deployed(on_gpu | EAGER | write_checkpoint(tmp_path, DENSE, smollm2_folder), entrypoint) as endpoint:
+        wait_for(endpoint, "Ready after")
+        log = endpoint.worker.log
+    planned, measured = planned_and_measured_gib(log, "weights")
+    assert planned == pytest.approx(measured, rel=0.03)
+    planned, measured = planned_and_measured_gib(log, "KV cache")
+    assert planned == pytest.approx(measured, abs=1)
+
+
+def test_every_recipe_of_a_kernel_builds(image):
+    command = image.root / "opt/worker/bin/vllm-worker"
+    built = run(command, "build-kernels", "--architectures", "89", "--vocabularies", "49152", env=image.env)
+    assert re.search(r"Built (\d+) of \1 ", built)
