@@ -110,15 +110,18 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _count(text: str) -> int:
-    written = re.fullmatch(r"(\d{1,8})(k?)", re.sub(r"[\s_]|,(?=\d{3})", "", text.lower()))
-    if written and 0 < (count := int(written[1]) * (1000 if written[2] else 1)) <= 10_000_000:
-        return count
+    bare = re.sub(r"[\s_]|,(?=\d{3})", "", text.lower())
+    if re.fullmatch(r"\d{1,8}k?", bare):
+        count = int(bare.replace("k", "000"))
+        if 0 < count <= 10_000_000:
+            return count
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 10,000,000")
 
 
 def _positive(text: str) -> float:
     try:
-        if 0 < (number := float(text)) < 1e9:
+        number = float(text)
+        if 0 < number < 1e9:
             return number
     except ValueError:
         pass

@@ -131,7 +131,9 @@ class Failure(Exception):
 
     @property
     def status(self) -> int:
-        return self.http_status or (503 if self.may_pass_elsewhere else CODES[self.code].status)
+        if self.http_status:
+            return self.http_status
+        return 503 if self.may_pass_elsewhere else CODES[self.code].status
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -165,7 +167,7 @@ class Problem(NamedTuple):
 
 
 def invalid_config(problems: list[Problem]) -> Failure:
-    """All bad settings as one failure, so that one edit of the form mends them."""
+    """Joins all bad settings into one failure, so that one edit of the form mends them."""
     return Failure(
         Code.INVALID_CONFIG,
         " ".join(problem.message for problem in problems),
@@ -175,7 +177,7 @@ def invalid_config(problems: list[Problem]) -> Failure:
 
 
 def unexpected(error: BaseException) -> Failure:
-    """A bug of ours. Only the type is passed on, as an exception's text can hold a prompt."""
+    """Stands for a bug of ours. Only the type is passed on, as an exception's text can hold a prompt."""
     return Failure(
         Code.INTERNAL_ERROR,
         f"The worker hit an unexpected {type(error).__name__}.",
@@ -184,6 +186,6 @@ def unexpected(error: BaseException) -> Failure:
 
 
 def quoted(text: object, limit: int = 80) -> str:
-    """A user's value for a message: on one line, escaped, and short."""
+    """Makes a user's value fit for a message: on one line, escaped, and short."""
     shown = str(text)
     return repr(shown[:limit] + ("..." if len(shown) > limit else ""))

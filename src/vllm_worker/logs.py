@@ -36,7 +36,8 @@ def is_secret_name(variable: str) -> bool:
 
 
 def keep_secret(value: str) -> None:
-    if len(value := value.strip(" \"'\r\n")) >= _SHORTEST_SECRET:
+    value = value.strip(" \"'\r\n")
+    if len(value) >= _SHORTEST_SECRET:
         _secrets.add(value)
 
 
@@ -74,14 +75,15 @@ class _Writer:
                 continue
             _write_all(f"{line}\n".encode(errors="backslashreplace"))
             if self._dropped and self._lines.empty():
-                dropped, self._dropped = self._dropped, 0
+                dropped = self._dropped
+                self._dropped = 0
                 log.warning("%d lines were dropped, as the log was not being read.", dropped)
             if self._lines.empty():
                 time.sleep(_REST_S)
 
 
 def _write_all(content: bytes) -> None:
-    """Not through sys.stderr, whose lock a stalled write would hold against a fork or an exit."""
+    """Bypasses sys.stderr, whose lock a stalled write would hold against a fork or an exit."""
     try:
         while content:
             content = content[os.write(2, content) :]
@@ -113,7 +115,7 @@ def use_json(on: bool) -> None:
 
 
 def pass_on(line: str) -> None:
-    """A line of the engine's, already redacted."""
+    """Logs a line of the engine's, which is already redacted."""
     if not _as_json:
         _write(line)
     elif line.strip():

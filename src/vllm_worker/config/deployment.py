@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 from vllm_worker.config import legacy
@@ -47,7 +48,7 @@ class Deployment:
 
 
 def worker_settings(environ: Mapping[str, str], schema: Schema | None = None) -> Settings:
-    """The settings of read_deployment, even where that would refuse: the worker needs them to report it."""
+    """Reads the settings even where read_deployment would refuse them: the worker needs them to report it."""
     reader = _Reader(schema or shipped_schema())
     reader.gather(environ, baked=True)
     return read_settings(reader.env)[0]
@@ -61,8 +62,8 @@ def read_deployment(environ: Mapping[str, str], schema: Schema, *, baked: bool =
     options = reader.options(settings)
     model = reader.model(settings)
     tokenizer = reader.pinned("TOKENIZER_NAME", "TOKENIZER_REVISION")
-    if model and not tokenizer and (revision := reader.env.get("TOKENIZER_REVISION")):
-        tokenizer = replace(model, revision=revision, variable="TOKENIZER_NAME")
+    if model and not tokenizer and reader.env.get("TOKENIZER_REVISION"):
+        tokenizer = replace(model, revision=reader.env["TOKENIZER_REVISION"], variable="TOKENIZER_NAME")
     draft = reader.draft(options)
     adapters = reader.parse("LORA_MODULES", parse_adapters) or []
     if adapters or settings.lora_sources:
@@ -106,7 +107,8 @@ class _Reader:
             self._add_flags(from_args, problems, "VLLM_EXTRA_ARGS")
         if self.api_keys:  # the keys of every source work, so that adding one locks no caller out
             self.env["API_KEY"] = json.dumps([*parse_keys(self.env.get("API_KEY", "")), *self.api_keys])
-        if baked and (fixed := read_baked(first.baked_model_dir)):
+        fixed = read_baked(first.baked_model_dir) if baked else {}
+        if fixed:
             self.notes.append(f"Serving the model baked into the image, {quoted(fixed.get('MODEL_NAME'), 200)}.")
             if self.env.get("MODEL_NAME") != fixed.get("MODEL_NAME"):
                 self.env.pop("MODEL_REVISION", None)  # the pin of another model
@@ -122,9 +124,11 @@ class _Reader:
     def _add_flags(self, variables: dict[str, str], problems: list[Problem], source: str) -> None:
         self.problems += problems
         self.api_keys += parse_keys(variables.pop("API_KEY", ""))
-        if owned := [name for name in variables if is_reserved(name.lower()) and name != "HF_TOKEN"]:
+        owned = [name for name in variables if is_reserved(name.lower()) and name != "HF_TOKEN"]
+        if owned:
             self.notes.append(f"Ignoring {', '.join(owned)} in {source}: the worker owns the engine's server.")
-        if late := [name for name in variables if name in _READ_FIRST]:
+        late = [name for name in variables if name in _READ_FIRST]
+        if late:
             self.notes.append(f"Ignoring {', '.join(late)} in {source}: it must be an environment variable.")
         flags = {name: text for name, text in variables.items() if name not in (*owned, *late)}
         for name, text in self._modernize(flags, from_form=False).items():
@@ -158,24 +162,23 @@ class _Reader:
         options: Options = {}
         for name, flag in self.schema.flags.items():
             if not is_reserved(name) and name not in ("lora_modules", "tokenizer_revision"):
-                value = self.parse(name.upper(), lambda text: parse_option(name, flag, text))  # noqa: B023
+                value = self.parse(name.upper(), partial(parse_option, name, flag))
                 if value is not None:
                     options[name] = value
-        for name, known in (
-            ("tool_call_parser", self.schema.tool_parsers),
-            ("reasoning_parser", self.schema.reasoning_parsers),
-        ):
-            plugin = name.replace("_call", "") + "_plugin"
-            if name in options and known and plugin not in options:
-                options[name] = self.parse(name.upper(), lambda text: parse_choice(text, [AUTO, *sorted(known)]))  # noqa: B023
-            if str(options.get(name)).lower() == AUTO:
-                options[name] = AUTO
+        self._check_parser(options, "tool_call_parser", self.schema.tool_parsers, "tool_parser_plugin")
+        self._check_parser(options, "reasoning_parser", self.schema.reasoning_parsers, "reasoning_parser_plugin")
         for flag_name, key in _SPECULATIVE_SHORTHANDS.items():
             if flag_name in options:
                 options["speculative_config"] = options.get("speculative_config", {}) | {key: options.pop(flag_name)}
         if settings.custom_chat_template:
             options |= self._chat_template(settings.custom_chat_template)
         return options
+
+    def _check_parser(self, options: Options, name: str, known: frozenset[str], plugin: str) -> None:
+        if name in options and known and plugin not in options:
+            options[name] = self.parse(name.upper(), partial(parse_choice, choices=[AUTO, *sorted(known)]))
+        if str(options.get(name)).lower() == AUTO:
+            options[name] = AUTO
 
     def _chat_template(self, value: str) -> Options:
         folders = self.schema.template_folders

@@ -89,7 +89,8 @@ def _context_length(text: str) -> int:
     if text.lower() in ("auto", "-1"):
         return AUTO_CONTEXT
     try:
-        if (length := values.parse_int(text)) > 0:
+        length = values.parse_int(text)
+        if length > 0:
             return length
     except ValueError:
         pass
@@ -130,7 +131,7 @@ def _words(name: str, flag: Flag, value: Any) -> list[str]:
 
 
 def as_variables(options: Mapping[str, Any]) -> str:
-    """Options as a user would type them into the form."""
+    """Writes options as a user would type them into the form."""
     return " ".join(f"{name.upper()}={as_text(value)}" for name, value in options.items())
 
 

@@ -120,14 +120,16 @@ def _rope(result: Modernized) -> None:
     rope = result.take("ROPE_SCALING", parse_object) or {}
     if "type" in rope:
         rope.setdefault("rope_type", rope.pop("type"))
-    if theta := result.take("ROPE_THETA", parse_float):
+    theta = result.take("ROPE_THETA", parse_float)
+    if theta:
         rope["rope_theta"] = theta
     if rope:
         result.extend_object("HF_OVERRIDES", {"rope_parameters": rope})
 
 
 def _task(result: Modernized) -> None:
-    if task := result.take("TASK", lambda text: parse_choice(text, _TASKS)):
+    task = result.take("TASK", lambda text: parse_choice(text, _TASKS))
+    if task:
         result.env = _TASKS[task] | result.env
 
 

@@ -44,14 +44,16 @@ def parse_reference(text: str, variable: str) -> Reference:
         return Reference(text, variable)
     if text.startswith(("/", "./", "../", "~")) or _exists(text):
         return Reference(text, variable, is_path=True)
-    if url := _HUB_URL.match(text):
+    url = _HUB_URL.match(text)
+    if url:
         text = url_unquote(re.split(r"[?#]", text[url.end() :])[0])
     match = _REPO.fullmatch(text)
     if not match or ".." in text or "--" in match["repo"]:
         raise ValueError("a repo id such as org/name, its URL, or an absolute path")
     file = next((name for name in (match["file"], match["page"]) if name and name.endswith(".gguf")), None)
     revision = match["tree"] or match["blob"]
-    if (suffix := match["suffix"]) and "gguf" in text.lower() and _GGUF_QUANT.fullmatch(suffix):
+    suffix = match["suffix"]
+    if suffix and "gguf" in text.lower() and _GGUF_QUANT.fullmatch(suffix):
         file = suffix
     elif suffix:
         revision = suffix
@@ -67,7 +69,7 @@ def _exists(text: str) -> bool:
 
 
 def parse_adapters(text: str) -> list[Adapter]:
-    """One JSON object, an array of them, or name=path pairs."""
+    """Reads one JSON object, an array of them, or name=path pairs."""
     if text.startswith("{"):
         items = parse_json(f"[{text}]")
     elif text.startswith("["):

@@ -43,7 +43,7 @@ class Schema:
 
     @functools.cached_property
     def spellings(self) -> dict[str, tuple[str, bool]]:
-        """Every option string, with its flag's name and whether it is the negated form."""
+        """Maps every option string to its flag's name and whether it is the negated form."""
         known: dict[str, tuple[str, bool]] = {}
         for name, flag in self.flags.items():
             dashed = name.replace("_", "-")

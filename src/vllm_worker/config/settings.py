@@ -120,7 +120,7 @@ class Settings(BaseSettings):
 
     @property
     def features(self) -> tuple[str, ...]:
-        """Those that are asked for. The engine reports which of them are on."""
+        """Returns those that are asked for. The engine reports which of them are on."""
         asked = parse_features(self.engine_features)
         return tuple(name for name in asked if name != "fork" or self.engine_start_method == "fork")
 

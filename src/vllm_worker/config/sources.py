@@ -34,7 +34,7 @@ def read_config_file(path: Path, schema: Schema | None = None) -> tuple[dict[str
 
 
 def read_extra_args(text: str, schema: Schema) -> tuple[dict[str, str], list[str], list[Problem]]:
-    """Gives the variables, the words that cannot be judged where no vLLM is installed, and problems."""
+    """Returns the variables, the words that cannot be judged where no vLLM is installed, and problems."""
     reader = _FlagReader(schema, "VLLM_EXTRA_ARGS", _ARGUMENTS_FIX)
     try:
         groups = _group_by_flag(shlex.split(text.replace("\\\r\n", " ").replace("\\\n", " ")))
@@ -97,14 +97,15 @@ class _FlagReader:
                 self.unjudged += [word, *values]
 
     def _spellings(self, word: str) -> dict[str, tuple[str, bool]]:
-        """What the word may stand for: each flag's name, and whether it is negated. A unique beginning will do."""
+        """Returns each flag that the word may stand for, and whether it is negated. A unique beginning will do."""
         typed = "--" + variable_name(word).lower().replace("_", "-") if word.startswith("--") else word
         known = self.schema.spellings
         if typed in known:
             return {typed: known[typed]}
         if variable_name(typed) in self.other_names:
             return {typed: (variable_name(typed).lower(), False)}
-        if typed.startswith("--no-") and (negated := known.get("--" + typed[5:])):
+        negated = known.get("--" + typed.removeprefix("--no-"))
+        if negated:
             return {typed: (negated[0], True)}
         return {spelling: meaning for spelling, meaning in known.items() if spelling.startswith(typed)}
 
@@ -163,10 +164,11 @@ def _merge(target: dict[str, Any], more: dict[str, Any]) -> None:
 
 
 def as_words(path: Path) -> Iterator[tuple[str, list[str]]]:
-    """Each flag with its values. Raises ValueError with the reason."""
+    """Yields each flag with its values. Raises ValueError with the reason."""
     try:
         content = path.read_bytes()
-        typed, as_written = yaml.safe_load(content) or {}, yaml.load(content, yaml.BaseLoader)
+        typed = yaml.safe_load(content) or {}
+        as_written = yaml.load(content, yaml.BaseLoader)
         if not isinstance(typed, dict):
             raise ValueError("not a mapping of flags to values")
         for key, value in typed.items():

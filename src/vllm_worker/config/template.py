@@ -32,7 +32,8 @@ def read_chat_template(value: str, folders: Sequence[Path] = ()) -> tuple[str, l
             text = decode_text((find_template(value, folders) or Path(value)).read_bytes())
         except (OSError, ValueError):
             return value, [_problem(f"={quoted(value)} is neither Jinja text nor a file that can be read")]
-        name, value = quoted(value), _unwrapped(text)
+        name = quoted(value)
+        value = _unwrapped(text)
         if re.match(r"\s*<(!doctype|html)", value, re.IGNORECASE):
             return value, [_problem(f"={name} is a web page, not the raw file")]
         if is_path(value):

@@ -38,7 +38,7 @@ def variable_name(name: str) -> str:
 
 
 def tidy(environ: Mapping[str, str]) -> dict[str, str]:
-    """Upper-case names and bare values, without the unset ones. An exact name wins over a respelled one."""
+    """Returns upper-case names and bare values, without the unset ones. An exact name wins over a respelled one."""
     by_exactness = sorted(environ.items(), key=lambda item: item[0] == variable_name(item[0]))
     pairs = ((variable_name(name), unquote(value)) for name, value in by_exactness)
     return {name: value for name, value in pairs if _is_set(name, value)}
@@ -60,9 +60,11 @@ def parse_bool(text: str) -> bool:
 def parse_int(text: str) -> int:
     if re.fullmatch(r"[1-9]\d{0,2}([,_ ]\d{3})+", text):
         text = re.sub(r"\D", "", text)
-    if match := re.fullmatch(r"([+-]?\d{1,19})(?:\.0*)?", text):
+    match = re.fullmatch(r"([+-]?\d{1,19})(?:\.0*)?", text)
+    if match:
         return int(match[1])
-    if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([kmgKMG])", text):
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([kmgKMG])", text)
+    if match:
         return int(float(match[1]) * _MULTIPLIERS[match[2]])
     raise ValueError("a whole number")
 
@@ -79,7 +81,7 @@ def parse_float(text: str) -> float:
 
 
 def parse_json(text: str) -> Any:
-    """JSON, or the Python spelling with single quotes that older workers took."""
+    """Reads JSON, or the Python spelling with single quotes that older workers took."""
     straightened = text.translate({0x201C: '"', 0x201D: '"'})
     for parse, source in ((json.loads, text), (json.loads, straightened), (ast.literal_eval, text)):
         try:
@@ -97,8 +99,9 @@ def parse_object(text: str) -> dict[str, Any]:
 
 
 def parse_list(text: str) -> list[str]:
-    """A JSON array, or items between commas."""
-    if text.startswith("[") and isinstance(items := parse_json(text), list):
+    """Reads a JSON array, or items between commas."""
+    items = parse_json(text) if text.startswith("[") else None
+    if isinstance(items, list):
         return [item if isinstance(item, str) else json.dumps(item) for item in items]
     return [unquote(item) for item in text.split(",") if item.strip()]
 
@@ -120,7 +123,7 @@ def parse_choice(text: str, choices: Iterable[str]) -> str:
 
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.75) -> str | None:
-    """Never the opposite of what was typed, however alike the two look."""
+    """Never suggests the opposite of what was typed, however alike the two look."""
     same_sense = [name for name in known if bool(_NEGATIVE.match(name)) == bool(_NEGATIVE.match(word))]
     return next(iter(difflib.get_close_matches(word[:100], same_sense, n=1, cutoff=cutoff)), None)
 

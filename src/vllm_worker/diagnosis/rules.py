@@ -23,7 +23,7 @@ class Rule:
 
 
 def _rule(code: Code, patterns: list[str], message: str, *fixes: str | Remedy) -> Rule:
-    """One sentence, or remedies of which the last always applies."""
+    """The fixes are one sentence, or remedies of which the last always applies."""
     pattern = re.compile("|".join(f"(?:{pattern})" for pattern in patterns), re.IGNORECASE)
     if len(fixes) == 1 and isinstance(fixes[0], str):
         return Rule(code, pattern, message, fixes[0])

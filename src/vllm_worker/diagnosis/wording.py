@@ -147,7 +147,7 @@ def without_requests(message: str, literals: str, requests: Sequence[Any]) -> st
 
 
 def _occurs(word: str, body: bytes) -> bool:
-    """A short word only by itself, as it is a part of many others."""
+    """A short word counts only by itself, as it is a part of many others."""
     needle = word.encode().lower()
     if len(word) > 3 or not word.isascii():
         return needle in body

@@ -73,7 +73,7 @@ class Client:
 
 
 def _as_form(body: dict[str, Any]) -> aiohttp.FormData:
-    """OpenAI's upload, from a body whose `file` is a data: URL."""
+    """Makes OpenAI's upload from a body whose `file` is a data: URL."""
     form = aiohttp.FormData(quote_fields=False)
     for name, value in body.items():
         if name == "file":

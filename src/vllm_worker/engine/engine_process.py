@@ -78,7 +78,7 @@ class EngineProcess:
 
     @property
     def is_held(self) -> bool:
-        """Whether it waits for its weights, with nothing gone wrong."""
+        """Says whether it waits for its weights, with nothing gone wrong."""
         return self._hold_file.exists() and not (self.down.is_set() or self._listening.is_set())
 
     async def becomes_ready(self, timeout_s: float) -> bool:

@@ -42,7 +42,7 @@ def cache_home() -> Path:
 
 
 def default_venv() -> Path:
-    """Beside the code in a checkout, else in the user's cache."""
+    """It lies beside the code in a checkout, else in the user's cache."""
     return _CHECKOUT / ".venv-engine" if (_CHECKOUT / "handler.py").exists() else cache_home() / "engine"
 
 
@@ -53,7 +53,8 @@ class Installation:
     @classmethod
     def find(cls, environ: Mapping[str, str]) -> "Installation":
         named = tidy(environ).get("ENGINE_PYTHON")
-        for candidate in [named] if named else _usual_interpreters():
+        candidates = [named] if named else _usual_interpreters()
+        for candidate in candidates:
             found = shutil.which(candidate)
             if found:
                 return cls(Path(found).absolute())
@@ -81,7 +82,7 @@ class Installation:
 
     @property
     def is_described(self) -> bool:
-        """Whether an install has described it as it is now."""
+        """Says whether an install has described it as it is now."""
         return _read_if_current(self._installed_schema) is not None
 
     @property

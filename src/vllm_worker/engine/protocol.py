@@ -146,5 +146,5 @@ def wait_for_weights() -> None:
 
 
 def is_portable(entry: str) -> bool:
-    """Whether an entry of vLLM's model-registry cache that was made with no GPU holds where there is one."""
+    """Says whether an entry of vLLM's model-registry cache that was made with no GPU holds where there is one."""
     return not entry.startswith("vllm-models-")  # there, each platform has classes of its own

@@ -85,7 +85,7 @@ class Feature:
     hooks: tuple[Hook, ...] = ()
 
     def applies(self, wanted: Collection[str]) -> bool:
-        """False where it has nothing to do, such as on another kind of device. That is worth no warning."""
+        """Returns False where it has nothing to do, such as on another kind of device. That is worth no warning."""
         return True
 
     def preload(self) -> None:
@@ -193,6 +193,6 @@ def report_fatal(error: BaseException) -> None:
 
 
 def was_raised_by_a_feature(error: BaseException) -> bool:
-    """By its own code, and not by vLLM's further in."""
+    """Returns False for an error that only passed through a feature on its way out of vLLM."""
     *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
     return innermost.f_code.co_filename in _FEATURE_BY_FILE

@@ -261,7 +261,7 @@ async def _beyond(token_ids: list[int], outputs: Outputs) -> Choices:
 
 
 def _with_text(choice: Any, detokenizer: Any) -> Any:
-    """Token by token, as vLLM does it, so that nothing follows a stop string."""
+    """Adds the text token by token, as vLLM does, so that nothing follows a stop string."""
     ends_on_a_token = choice.finish_reason == "stop" and not isinstance(choice.stop_reason, str)
     for count, token_id in enumerate(choice.token_ids, 1):
         stop_string = detokenizer.update([token_id], ends_on_a_token and count == len(choice.token_ids))

@@ -50,7 +50,7 @@ class Adapters:
 
     @asynccontextmanager
     async def using(self, name: Any, engine: Engine) -> AsyncIterator[Adapter | None]:
-        """None for the model itself, and for a name that vLLM should judge. Raises Failure."""
+        """Yields None for the model itself, and for a name that vLLM should judge. Raises Failure."""
         deployment = engine.deployment
         is_static = name in deployment.served_names or any(name == known.name for known in deployment.adapters)
         if engine.adapter_store is None or not isinstance(name, str) or is_static or self._is_missing(name):
@@ -87,22 +87,24 @@ class Adapters:
     def _begin(self, name: str, store: AdapterStore) -> Adapter:
         adapter = Adapter(name, self._folder / str(next(self._numbers)))
         adapter.fetching = asyncio.create_task(self._fetch(adapter, store))
-        adapter.fetching.add_done_callback(
-            lambda task: task.cancelled() or task.exception()
-        )  # its askers may have left
+        # Its askers may all have left, and asyncio would log an exception that nobody has read.
+        adapter.fetching.add_done_callback(lambda task: task.cancelled() or task.exception())
         return adapter
 
     async def _fetch(self, adapter: Adapter, store: AdapterStore) -> Path | None:
-        path, refusal = None, None
+        path = None
+        refusal = None
         try:
-            if source := await self._in_thread(store.find, adapter.name):
+            source = await self._in_thread(store.find, adapter.name)
+            if source:
                 await self._make_room(await self._in_thread(adapters.size_bytes, source))
                 path = await self._in_thread(store.fetch, source, adapter.folder)
                 log.info("Fetched the adapter %r.", adapter.name)
             return path
         except (Failure, OSError) as error:
             failure = error if isinstance(error, Failure) else _cannot_copy(error)
-            raise (refusal := adapters.as_the_requests(adapter.name, failure)) from None
+            refusal = adapters.as_the_requests(adapter.name, failure)
+            raise refusal from None
         finally:
             if path is None:
                 self._forget(adapter)
@@ -112,14 +114,17 @@ class Adapters:
     async def _make_room(self, size_bytes: int) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         while shutil.disk_usage(self._folder).free < size_bytes + _SPARE_DISK_BYTES:
-            if (oldest := next(iter(self._idle()), None)) is None:
+            oldest = next(iter(self._idle()), None)
+            if oldest is None:
                 return
             self._forget(oldest)
             await _unload(oldest)
 
     async def _unload_oldest(self, engine: Engine) -> None:
         loaded = [adapter for adapter in self._known.values() if adapter.engine is engine]
-        for adapter in [each for each in self._idle() if each in loaded][: max(0, len(loaded) - engine.adapter_slots)]:
+        too_many = max(0, len(loaded) - engine.adapter_slots)
+        idle = [adapter for adapter in self._idle() if adapter in loaded]
+        for adapter in idle[:too_many]:
             await _unload(adapter)
 
     def _idle(self) -> list[Adapter]:
@@ -150,7 +155,8 @@ async def _unload(adapter: Adapter) -> None:
     if adapter.users or adapter.lock.locked():
         return
     async with adapter.lock:
-        engine, adapter.engine = adapter.engine, None
+        engine = adapter.engine
+        adapter.engine = None
         if engine:
             await engine.client.answers("/v1/unload_lora_adapter", {"lora_name": adapter.name})
 

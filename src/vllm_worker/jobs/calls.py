@@ -35,7 +35,7 @@ class Call:
 
 
 def printable(identifier: str) -> str:
-    """Fit for a header and for a line of the log."""
+    """Makes an id fit for a header and for a line of the log."""
     return identifier[:_LONGEST_ID].encode("unicode_escape").decode().replace("\x7f", "")
 
 

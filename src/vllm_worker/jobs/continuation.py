@@ -72,7 +72,7 @@ class Continuation:
         return {protocol.JOIN_HEADER if self._may_join else protocol.BATCH_HEADER: str(PACE_S)}
 
     def takes(self, event: Event) -> bool:
-        """Whether the event is the tape's, and not for the caller. Raises DivergedError."""
+        """Says whether the event is the tape's, and not for the caller. Raises DivergedError."""
         if event.name != protocol.TAPE or event.data is None:
             return False
         if event.data.get(protocol.DIVERGED):

@@ -27,7 +27,7 @@ _ARE_OBJECTS = ("messages", "tools")
 
 
 def check_raw(content: bytes) -> None:
-    """Before it is parsed, which blocks everything else."""
+    """Checks a body before it is parsed, as parsing blocks everything else."""
     if content.count(b"{") + content.count(b"[") > MOST_BRACKETS or content.count(b",") > MOST_COMMAS:
         raise invalid_request("The request has too many parts.", "Split the request.")
 
@@ -52,7 +52,7 @@ def check_size(body: Body, most_items: int, *, input_is_batch: bool) -> None:
 
 
 def _containers(value: Any, *, skip_token_ids: bool = False) -> Iterator[list[Any] | Body]:
-    """Each before its members are looked at, so that a caller can stop at one that is too long."""
+    """Yields each before it looks at its members, so that a caller can stop at one that is too long."""
     level = [value]
     for _ in range(MAX_DEPTH):
         following: list[Any] = []
@@ -63,19 +63,19 @@ def _containers(value: Any, *, skip_token_ids: bool = False) -> Iterator[list[An
             elif isinstance(node, list) and not (skip_token_ids and set(map(type, node)) == {int}):
                 yield node
                 following += node
-        if not (level := following):
+        level = following
+        if not level:
             return
     raise invalid_request(f"The request is nested more than {MAX_DEPTH} levels deep.", "Flatten it.")
 
 
 def _check_kinds(body: Body) -> None:
     for key in _ARE_OBJECTS:
-        items = body.get(key)
-        wrong = (
-            (n for n, item in enumerate(items) if not isinstance(item, dict | list)) if isinstance(items, list) else ()
-        )
-        if (index := next(iter(wrong), None)) is not None:
-            raise invalid_request(f"{key}.{index} is not an object.", f"Send {key} as a list of objects.", key)
+        if not isinstance(body.get(key), list):
+            continue
+        for index, item in enumerate(body[key]):
+            if not isinstance(item, dict | list):
+                raise invalid_request(f"{key}.{index} is not an object.", f"Send {key} as a list of objects.", key)
     for key in ("stop", "stop_sequences", "bad_words"):
         if len(str(body.get(key))) > MOST_STOP_CHARACTERS:
             raise invalid_request(f"{key} is longer than {MOST_STOP_CHARACTERS:,} characters.", "Shorten it.", key)
@@ -84,7 +84,8 @@ def _check_kinds(body: Body) -> None:
 def _check_schemas(key: str, value: Any) -> None:
     nodes = 0
     for node in _containers(_with_schema_parsed(key, value)):
-        if (nodes := nodes + len(node)) > MOST_SCHEMA_NODES:
+        nodes = nodes + len(node)
+        if nodes > MOST_SCHEMA_NODES:
             raise invalid_request(f"{key} has more than {MOST_SCHEMA_NODES:,} entries.", "Send a smaller schema.", key)
         if isinstance(node, dict):
             _check_schema_node(key, node)
@@ -92,22 +93,27 @@ def _check_schemas(key: str, value: Any) -> None:
 
 def _with_schema_parsed(key: str, value: Any) -> Any:
     """vLLM also takes a schema as JSON text."""
-    if key != "structured_outputs" or not isinstance(value, dict) or not isinstance(text := value.get("json"), str):
+    if not (key == "structured_outputs" and isinstance(value, dict) and isinstance(value.get("json"), str)):
         return value
+    if len(value["json"]) > MOST_GRAMMAR_CHARACTERS:
+        return {"grammar": value["json"]}
     try:
-        return value | {"json": orjson.loads(text)} if len(text) <= MOST_GRAMMAR_CHARACTERS else {"grammar": text}
+        return value | {"json": orjson.loads(value["json"])}
     except ValueError:
         return value  # vLLM refuses it, with its own message
 
 
 def _check_schema_node(key: str, node: Body) -> None:
-    if isinstance(properties := node.get("properties"), dict) and len(properties) > MOST_PROPERTIES:
+    properties = node.get("properties")
+    if isinstance(properties, dict) and len(properties) > MOST_PROPERTIES:
         raise invalid_request(f"An object in {key} has more than {MOST_PROPERTIES:,} properties.", "Nest them.", key)
     for bound in ("minItems", "minLength", "minProperties"):
-        if isinstance(least := node.get(bound), int | float) and least > MOST_REPEATS:
+        least = node.get(bound)
+        if isinstance(least, int | float) and least > MOST_REPEATS:
             raise invalid_request(f"{bound} in {key} is more than {MOST_REPEATS:,}.", f"Lower {bound}.", key)
     for kind in ("grammar", "regex", "pattern", "structural_tag"):
-        if isinstance(text := node.get(kind), str) and len(text) > MOST_GRAMMAR_CHARACTERS:
+        text = node.get(kind)
+        if isinstance(text, str) and len(text) > MOST_GRAMMAR_CHARACTERS:
             message = f"A {kind} in {key} is longer than {MOST_GRAMMAR_CHARACTERS:,} characters."
             raise invalid_request(message, "Shorten it.", key)
 

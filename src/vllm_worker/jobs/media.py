@@ -92,14 +92,17 @@ def _needs_fetch(text: str, deployment: Deployment) -> bool:
         return False
     try:
         url = URL(text.strip())
-        scheme, host = url.scheme, url.host
+        scheme = url.scheme
+        host = url.host
     except ValueError:
-        scheme, host = "", None
+        scheme = ""
+        host = None
     if scheme == "file" and "allowed_local_media_path" in deployment.options:
         return False  # vLLM keeps it within that folder
     if scheme not in ("http", "https") or not host:
         raise invalid_request("A media URL is neither http, https nor data. Local files are refused.", _INLINE)
-    if (domains := deployment.options.get("allowed_media_domains")) and host not in domains:
+    domains = deployment.options.get("allowed_media_domains")
+    if domains and host not in domains:
         raise invalid_request("A media URL's host is not among ALLOWED_MEDIA_DOMAINS.", f"Use {', '.join(domains)}.")
     return True
 

@@ -32,7 +32,8 @@ class PlainStream:
     """Turns each batch of a stream into one object that has every choice, in order, and the usage so far."""
 
     def __init__(self, choice_count: int, *, is_chat: bool, warnings: tuple[str, ...]) -> None:
-        self._is_chat, self._warnings = is_chat, warnings
+        self._is_chat = is_chat
+        self._warnings = warnings
         self._completion_tokens = [0] * choice_count
         self._usage: Body = {}
 
@@ -44,9 +45,10 @@ class PlainStream:
             header |= {key: value for key, value in (event.data or {}).items() if value is not None}
             for choice in event.choices:
                 _extend(choices[choice["index"]], choice)
-            if event.data and (usage := event.data.get("usage")):
-                self._count(usage, event.choices)
-        warnings, self._warnings = self._warnings, ()
+            if event.data and event.data.get("usage"):
+                self._count(event.data["usage"], event.choices)
+        warnings = self._warnings
+        self._warnings = ()
         return with_old_keys(header | {"choices": choices, "usage": self._usage}, warnings)
 
     def _empty(self) -> Body:
@@ -80,7 +82,7 @@ MAX_CHUNK_BYTES = 1_000_000  # RunPod's limit
 
 
 def error_event(route: str, failure: Failure) -> Event:
-    """Under "error", where OpenAI's and Anthropic's clients look."""
+    """Puts the failure under "error", where OpenAI's and Anthropic's clients look."""
     if route in (routes.MESSAGES, routes.RESPONSES):
         return Event({"type": "error", "error": failure.to_dict()}, "error")
     return Event({"error": failure.to_dict()})
@@ -91,16 +93,18 @@ def result_too_large(what: str, fix: str = "Ask for less: fewer tokens, choices,
 
 
 class JobOutput:
-    """Gives the JSON bodies to upload. The result repeats a stream with all of its text joined, so it is small."""
+    """Makes the JSON bodies to upload. The result repeats a stream with all of its text joined, so it is small."""
 
     def __init__(self, call: Call, settings: Settings) -> None:
-        self._call, self._max_result_bytes = call, settings.max_result_bytes
+        self._call = call
+        self._max_result_bytes = settings.max_result_bytes
         self._as_objects = call.plain and settings.plain_stream_format == "objects"
         self._as_chunks = not (call.plain or settings.raw_openai_output) and call.route in (
             routes.CHAT,
             routes.COMPLETIONS,
         )
-        self._whole, self._whole_bytes = Merger(), 0
+        self._whole = Merger()
+        self._whole_bytes = 0
         self._plain: PlainStream | None = None
 
     def chunks(self, events: list[Event]) -> list[bytes]:

@@ -46,7 +46,8 @@ def on_a_live_engine(error: NoAnswerError, body: dict[str, Any] | None) -> Failu
     """vLLM fails a request whose grammar it cannot compile or follow as if by a bug."""
     body = body or {}
     constrains = (key for key in _CONSTRAINTS if body.get(key) and body[key] not in ("auto", "none", {"type": "text"}))
-    if (key := next(constrains, None)) is None or not error.by_vllm:
+    key = next(constrains, None)
+    if key is None or not error.by_vllm:
         return error.failure
     message = f"vLLM could not follow {key}: it does not compile, is circular, or would slow every other request."
     return Failure(Code.INVALID_REQUEST, message, "Send a simpler schema or grammar.", param=key)
@@ -102,7 +103,8 @@ def _error(status: int, error: Any) -> Exception:
 
 
 def _without_input(message: str) -> str:
-    if problems := _VALIDATION_ERROR.findall(message):
+    problems = _VALIDATION_ERROR.findall(message)
+    if problems:
         return "; ".join(dict.fromkeys(f"{_NOT_A_FIELD.sub('', place)}: {text}" for place, _, text in problems))[:1000]
     message = re.sub(r", input_value=.*?, input_type=\w+|\s*For further information visit \S+", "", message, flags=re.S)
     return message.partition("Traceback (most recent call last)")[0].strip()[:1000]

@@ -63,7 +63,7 @@ _SPELLINGS = (
 
 
 def allowed_route(typed: str, method: str | None = None) -> str:
-    """Gives a constant of ours, so that no text of the caller's reaches a URL."""
+    """Returns a constant of ours, so that no text of the caller's reaches a URL."""
     route = MODELS if model_in(typed) else _SPELLINGS.get(_path(typed).lower())
     if route is None or (method is not None and method.strip().upper() != METHODS[route]):
         raise Failure(
@@ -75,7 +75,7 @@ def allowed_route(typed: str, method: str | None = None) -> str:
 
 
 def model_in(typed: str) -> str | None:
-    """The id in /v1/models/ID."""
+    """Returns the id in /v1/models/ID."""
     found = re.fullmatch(r"/v1/models/(.+)", _path(typed))
     return found[1] if found and ".." not in found[1] else None
 

@@ -30,11 +30,12 @@ class Parser:
     def feed(self, chunk: bytes) -> list[Event]:
         """Raises ValueError for data that is not a JSON object."""
         *blocks, self._partial = (self._partial + chunk).replace(b"\r\n", b"\n").split(b"\n\n")
-        return [event for block in blocks if (event := _parse(block))]
+        return [event for event in map(_parse, blocks) if event]
 
 
 def _parse(block: bytes) -> Event | None:
-    name, lines = None, []
+    name = None
+    lines = []
     for line in block.split(b"\n"):
         field, _, value = line.partition(b":")
         if field == b"data":
@@ -46,7 +47,8 @@ def _parse(block: bytes) -> Event | None:
     text = b"\n".join(lines).strip()
     if text == b"[DONE]":
         return Event(None, name)
-    if not isinstance(data := orjson.loads(text), dict):
+    data = orjson.loads(text)
+    if not isinstance(data, dict):
         raise ValueError("an event's data is not an object")
     return Event(data, name)
 
@@ -59,7 +61,7 @@ TextSlot = tuple[dict[str, Any], str]
 
 
 def choice_text(choice: dict[str, Any]) -> TextSlot | None:
-    """Where the choice keeps its text, if text is all that it adds."""
+    """Returns where the choice keeps its text, if text is all that it adds."""
     if choice.get("logprobs"):
         return None
     if "delta" not in choice:
@@ -69,7 +71,7 @@ def choice_text(choice: dict[str, Any]) -> TextSlot | None:
 
 
 def _lane_and_text(event: Event) -> tuple[Any, TextSlot | None]:
-    """The lane that the event belongs to, and its text. The lane None orders it against all others."""
+    """Returns the event's lane and its text. The lane None orders it against all others."""
     data = event.data or {}
     if len(event.choices) == 1:
         return event.choices[0].get("index", 0), choice_text(event.choices[0])
@@ -89,11 +91,12 @@ class Merger:
         self._open: dict[Any, tuple[Event, TextSlot]] = {}
 
     def add(self, event: Event) -> int | None:
-        """Gives the characters that were joined to an earlier event, or None if the event stands alone."""
+        """Returns the number of characters that were joined to an earlier event, or None if the event stands alone."""
         lane, slot = _lane_and_text(event)
         if slot and lane in self._open:
             earlier, (holder, key) = self._open[lane]
-            if key == slot[1] and len(holder[key]) + len(text := slot[0][key]) <= _MAX_MERGED_CHARS:
+            text = slot[0][slot[1]]
+            if key == slot[1] and len(holder[key]) + len(text) <= _MAX_MERGED_CHARS:
                 holder[key] += text
                 _carry_over(event, earlier)
                 return len(text)

@@ -36,7 +36,8 @@ _OF_A_COPY = re.compile(
     r"^meta-|[-_.](unsloth|bnb|[48]bit|awq|gptq|int[48]|fp8|nvfp4|bf16|hf|dynamic|quantized|w\d+a\d+)\b"
 )
 _PROJECTION = re.compile(r"(?!.*(?:vis|audio|experts)).*\.layers\.(\d+)\..*\b(\w+)_proj\.lora_([AB])\.weight")
-_READS_HIDDEN, _WRITES_HIDDEN = ("q", "k", "v", "gate", "up"), ("o", "down")
+_READS_HIDDEN = ("q", "k", "v", "gate", "up")
+_WRITES_HIDDEN = ("o", "down")
 
 
 def lora_rank(config: Config) -> int:
@@ -70,7 +71,8 @@ def misfit(tensors: Mapping[str, Sequence[int]], shape: Shape | None, most_rank:
     if not any("lora_" in name for name in tensors):
         return "it has no LoRA weights"
     for name, sizes in tensors.items():
-        if not (shape and (found := _PROJECTION.fullmatch(name)) and len(sizes) == 2):
+        found = _PROJECTION.fullmatch(name)
+        if not (shape and found and len(sizes) == 2):
             continue
         layer, kind, half = found.groups()
         own_rank, width = sizes if half == "A" else reversed(sizes)
@@ -82,7 +84,8 @@ def misfit(tensors: Mapping[str, Sequence[int]], shape: Shape | None, most_rank:
     return None
 
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_CONFIG = "adapter_config.json"
+_WEIGHTS = "adapter_model.safetensors"
 _NAME = re.compile(r"(?P<path>\w[\w.-]*(/\w[\w.-]*){0,4})([:@](?P<revision>\w[\w.-]*))?", re.ASCII)
 _LONGEST_NAME = 300
 
@@ -94,12 +97,14 @@ class AdapterStore:
     most_rank: int
 
     def find(self, name: str) -> Source | None:
-        """None if no source has it. Blocks, and raises Failure."""
+        """Returns None if no source has it. Blocks, and raises Failure."""
         parts = _NAME.fullmatch(name) if len(name) <= _LONGEST_NAME and ".." not in name else None
-        for source in parse_list(self.deployment.settings.lora_sources or "") if parts else ():
-            assert parts
+        if parts is None:
+            return None
+        for source in parse_list(self.deployment.settings.lora_sources or ""):
             is_folder = source.startswith(("/", "./", "~"))
-            if found := _in_folder(Path(source).expanduser(), name) if is_folder else self._on_hub(source, parts):
+            found = _in_folder(Path(source).expanduser(), name) if is_folder else self._on_hub(source, parts)
+            if found:
                 self._check(name, found)
                 return found
         return None
@@ -139,14 +144,16 @@ class AdapterStore:
     def _check(self, name: str, source: Source) -> None:
         if not source.files >= {_CONFIG, _WEIGHTS}:
             raise unusable(name, f"it needs {_CONFIG} and {_WEIGHTS}, as only safetensors are loaded")
-        config, model = read_json(source, _CONFIG), self.deployment.model
+        config = read_json(source, _CONFIG)
+        model = self.deployment.model
         # The name of a folder says nothing about the model in it.
         names = [] if model.is_path else [model.name, *self.deployment.served_names]
         reason = unsupported_feature(config) or other_base(config, names)
         if lora_rank(config) > self.most_rank:
             reason = reason or f"its rank is {lora_rank(config)}, and MAX_LORA_RANK is {self.most_rank}"
         tensors = {} if reason else {tensor.name: tensor.shape for tensor in read_tensors(source, [_WEIGHTS])}
-        if reason := reason or misfit(tensors, self.checkpoint.shape, self.most_rank):
+        reason = reason or misfit(tensors, self.checkpoint.shape, self.most_rank)
+        if reason:
             raise unusable(name, reason)
 
 

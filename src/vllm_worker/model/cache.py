@@ -28,7 +28,7 @@ _RUNPOD_VOLUME = Path("/runpod-volume")
 
 
 def download_roots(settings: Settings, env: Mapping[str, str]) -> list[Path]:
-    """Where a download may go, best first."""
+    """Returns the folders that a download may go to, the best first."""
     named = [Path(env[name]) for name in ("DOWNLOAD_DIR", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") if name in env]
     volume = [settings.base_path / _VOLUME_CACHE] if settings.base_path and settings.base_path.is_dir() else []
     home = Path(env.get("HF_HOME") or Path(env.get("XDG_CACHE_HOME", "~/.cache")) / "huggingface")
@@ -55,7 +55,7 @@ def repo_folder(repo_id: str) -> str:
 
 
 def snapshots(reference: Reference, roots: list[Path]) -> Iterator[Path]:
-    """Folders that hold the wanted revision, complete or not."""
+    """Yields the folders that hold the wanted revision, complete or not."""
     for root in roots:
         with contextlib.suppress(OSError):
             for repo in sorted(root.iterdir()):
@@ -74,7 +74,7 @@ def revision_folders(repo: Path, revision: str | None) -> list[Path]:
 
 
 def write_ref(repo: Path, revision: str | None, commit: str) -> None:
-    """Written last and atomically, so that another worker finds only whole downloads through it."""
+    """The ref is written last and atomically, so that another worker finds only whole downloads through it."""
     if revision == commit:
         return
     write_atomically(repo / "refs" / (revision or "main"), commit)
@@ -150,7 +150,7 @@ _WATCH_S = 1  # some network volumes grant every lock, so a file must also stand
 
 
 def remove_abandoned(root: Path) -> None:
-    """Of every repo under the root, as they all take its room."""
+    """Removes the unfinished files of killed workers from every repo under the root, as they all take its room."""
     unlocked = {file: size_bytes(file) for file in root.glob("models--*/blobs/*.incomplete") if not _is_locked(file)}
     if unlocked:
         time.sleep(_WATCH_S)
@@ -177,7 +177,8 @@ def size_bytes(file: Path) -> int:
 
 def _is_locked(file: Path) -> bool:
     """The Hub client holds this lock while it writes, and the kernel frees that of a dead process."""
-    repo, blob_name = file.parents[1], file.name.partition(".")[0]
+    repo = file.parents[1]
+    blob_name = file.name.partition(".")[0]
     try:
         with FileLock(repo.parent / ".locks" / repo.name / f"{blob_name}.lock", blocking=False):
             return False

@@ -119,25 +119,18 @@ def _guess(shape: Shape | None, quantization: Quantization | None) -> Weights:
 
 def quantized_weights(shape: Shape | None, parameters: int, bits: int, *, guessed: bool) -> Weights:
     """Embeddings stay as they are. A group of 128 values below 8 bits shares a 16-bit scale and a zero point."""
-    embedding_values = min(parameters, shape.vocab * shape.hidden * (1 if shape.tied_head else 2)) if shape else 0
+    embedding_values = min(parameters, shape.embedding_parameters) if shape else 0
     packed_bits = bits + (16 + bits) / 128 if bits < 8 else bits
     return Weights(embedding_values, int((parameters - embedding_values) * packed_bits / 8), guessed=guessed)
 
 
 def read_quantization(config: Config, source: Source) -> Quantization | None:
-    stated = next(
-        (
-            value
-            for part in (config, text_config(config))
-            for key in ("quantization_config", "compression_config")
-            if isinstance(value := part.get(key), dict) and value
-        ),
-        None,
-    ) or read_json(source, "hf_quant_config.json")
+    stated = _stated_quantization(config) or read_json(source, "hf_quant_config.json")
     if not stated:
         # Early AWQ and GPTQ repos say so only in a file of their own.
         for method, name in (("awq", "quant_config.json"), ("gptq", "quantize_config.json")):
-            if sidecar := read_json(source, name):
+            sidecar = read_json(source, name)
+            if sidecar:
                 return Quantization(method, _bits(sidecar))
         return None
     inner = stated["quantization"] if isinstance(stated.get("quantization"), dict) else stated
@@ -152,6 +145,14 @@ def read_quantization(config: Config, source: Source) -> Quantization | None:
     if not method and "group_size" in stated and "bits" in stated:
         method = "mlx"
     return Quantization(method, _bits(stated), fp8_kv) if method else None
+
+
+def _stated_quantization(config: Config) -> Config:
+    for part in (config, text_config(config)):
+        for key in ("quantization_config", "compression_config"):
+            if part.get(key) and isinstance(part[key], dict):
+                return dict(part[key])
+    return {}
 
 
 def _bits(stated: dict[str, Any]) -> int | None:

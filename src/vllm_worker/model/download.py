@@ -33,13 +33,14 @@ class RunningHashes:
         with self._lock:
             for path in cache.under_way(repo):
                 with contextlib.suppress(OSError):  # renamed meanwhile
-                    if (inode := path.stat().st_ino) not in self._by_inode:
+                    inode = path.stat().st_ino
+                    if inode not in self._by_inode:
                         self._by_inode[inode] = path.open("rb", buffering=0), hashlib.sha256()
                     _read_on(*self._by_inode[inode], _MOST_AT_A_TIME)
             self._forget_deleted()
 
     def finish(self, path: Path) -> str | None:
-        """The SHA-256 of a complete file, if it was seen on its way."""
+        """Returns the SHA-256 of a complete file, if it was seen on its way."""
         with self._lock:
             begun = self._by_inode.pop(path.stat().st_ino, None)
         if begun is None:
@@ -63,7 +64,10 @@ class RunningHashes:
 
 def _read_on(file: BinaryIO, digest: "hashlib._Hash", most_bytes: int) -> None:
     end = file.tell() + most_bytes
-    while file.tell() < end and (piece := file.read(MIB)):
+    while file.tell() < end:
+        piece = file.read(MIB)
+        if not piece:
+            return
         digest.update(piece)
 
 
@@ -97,13 +101,13 @@ class Downloader:
                 )
 
     def destination(self, part: Located) -> str:
-        """What vLLM is given for the part."""
+        """Returns the path or URL that vLLM is given for the part."""
         if isinstance(part.source, ObjectStore):
             return part.source.label
         return str(part.source.path if isinstance(part.source, Folder) else _Copy.of(part, self._root(part)).snapshot)
 
     def place_of(self, part: Located, before_weights: Callable[[], object] = lambda: None) -> str:
-        """The destination, once the part is there."""
+        """Returns the destination, once the part is there."""
         return part.source.label if isinstance(part.source, ObjectStore) else str(self.folder_of(part, before_weights))
 
     def folder_of(self, part: Located, before_weights: Callable[[], object] = lambda: None) -> Path:
@@ -134,7 +138,9 @@ class Downloader:
     def _watch(self, pending: set[Future[None]], copy: "_Copy", total_bytes: int, hashing: bool) -> None:
         # Progress is read from the disk, so that it also shows while another worker holds the lock and downloads.
         first = last = copy.bytes_on_disk()
-        ticks, idle_s, began_s = 0, 0.0, time.monotonic()
+        ticks = 0
+        idle_s = 0.0
+        began_s = time.monotonic()
         while pending:
             done, pending = wait(pending, _TICK_S, FIRST_EXCEPTION)
             for future in done:
@@ -143,7 +149,8 @@ class Downloader:
                 copy.running_hashes.catch_up(copy.folder)
             now = copy.bytes_on_disk()
             idle_s = 0 if done or now != last or copy.hashing else idle_s + _TICK_S
-            ticks, last = ticks + 1, now
+            ticks = ticks + 1
+            last = now
             if pending:
                 progress(repo=copy.repo.label, done_bytes=now - first, total_bytes=total_bytes)
             if idle_s >= self.stall_timeout_s:
@@ -159,7 +166,8 @@ class Downloader:
 
     def _root(self, part: Located) -> Path:
         own = [part.copy.parents[2]] if part.copy else []
-        if root := cache.first_writable([*own, *self.roots]):
+        root = cache.first_writable([*own, *self.roots])
+        if root:
             return root
         message = f"No cache folder can be written: tried {', '.join(map(str, self.roots))}."
         raise Failure(Code.DISK_FULL, message, "Set BASE_PATH to a folder that is writable and has room.")

@@ -59,7 +59,7 @@ def adapter_files(source: Source) -> list[str]:
 
 
 def weight_files(source: Source, load_format: str, gguf_file: str | None) -> list[str]:
-    """In vLLM's own order of preference. Shards that the source lacks are named too."""
+    """Chooses a format in vLLM's own order of preference. Shards that the source lacks are named too."""
     if load_format == "dummy":
         return []
     if load_format == "tensorizer":
@@ -74,7 +74,9 @@ def weight_files(source: Source, load_format: str, gguf_file: str | None) -> lis
         ("pytorch_model.bin.index.json", "*.bin"),
         ("", "*.pt"),
     ]
-    for index, pattern in formats[1:] if load_format == "pt" else formats:
+    if load_format == "pt":
+        del formats[0]
+    for index, pattern in formats:
         present = [
             name
             for name in _matching(source, pattern)

@@ -44,7 +44,7 @@ class Repo:
 
     @classmethod
     def open_briefly(cls, reference: Reference, commit: str, token: str | None) -> "Repo | None":
-        """One request, for a copy on disk that will have to do if it fails."""
+        """Makes one request only. If that fails, the copy on disk will have to do."""
         try:
             info = hub.model_info(
                 reference.name, revision=commit, files_metadata=True, token=token, timeout=_BRIEF_TIMEOUT_S
@@ -70,7 +70,8 @@ class Repo:
             commit = info.sha
             # The listing of a gated repo is public, so only a file shows whether we may read it. A mirror's files
             # can also be of another commit than its listing.
-            if probe := next((name for name in names if name.endswith((".json", ".gguf"))), None):
+            probe = next((name for name in names if name.endswith((".json", ".gguf"))), None)
+            if probe:
                 url = hub.hf_hub_url(info.id, probe, revision=reference.revision)
                 commit = hub.get_hf_file_metadata(url, token=token, timeout=_TIMEOUT_S).commit_hash or commit
             return cls._listed(reference, info, str(commit), token)
@@ -134,7 +135,8 @@ class Repo:
 
 
 def _with_retries(call: Callable[[], T], reference: Reference, token: str | None) -> T:
-    pauses, patience_s = iter(RETRY_PAUSES_S), float(_MOST_RATE_LIMIT_WAIT_S)
+    pauses = iter(RETRY_PAUSES_S)
+    patience_s = float(_MOST_RATE_LIMIT_WAIT_S)
     while True:
         try:
             return call()
@@ -159,14 +161,16 @@ def _first_cause(error: BaseException) -> BaseException:
 def _rate_limit_reset_s(error: BaseException) -> float | None:
     if not (isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 429):
         return None
-    if limit := utils.parse_ratelimit_headers(error.response.headers):
+    limit = utils.parse_ratelimit_headers(error.response.headers)
+    if limit:
         return limit.reset_in_seconds + 1
     retry_after = error.response.headers.get("Retry-After", "")
     return int(retry_after) + 1 if retry_after.isdecimal() else None
 
 
 def _explain(error: BaseException, reference: Reference, token: str | None) -> Failure:
-    name, variable = quoted(reference.name, 200), reference.variable
+    name = quoted(reference.name, 200)
+    variable = reference.variable
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if isinstance(error, errors.RevisionNotFoundError):
         pin = {"MODEL_NAME": "MODEL_REVISION", "TOKENIZER_NAME": "TOKENIZER_REVISION"}.get(variable, variable)

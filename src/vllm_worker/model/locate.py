@@ -69,7 +69,8 @@ def _completed(copy: Located, snapshot: Path, needs: Needs, reference: Reference
     if repo is None:
         return copy
     wanted = wanted_files(repo.files, copy.weight_files)
-    if not (lacking := [name for name in wanted if not cache.is_there(snapshot / name, repo.sizes[name])]):
+    lacking = [name for name in wanted if not cache.is_there(snapshot / name, repo.sizes[name])]
+    if not lacking:
         cache.record(snapshot, repo.files, checked=wanted)
         return copy
     log.warning("The copy of %s lacks %d files, such as %s.", reference.name, len(lacking), quoted(lacking[0]))
@@ -98,7 +99,8 @@ def _folder(reference: Reference) -> Folder:
 
 def _check(source: Source, needs: Needs, reference: Reference) -> Located:
     weight_files = needs(source)
-    if missing := [name for name in weight_files if name not in source.files]:
+    missing = [name for name in weight_files if name not in source.files]
+    if missing:
         message = f"{source.label} lacks {len(missing)} of its weight files, such as {quoted(missing[0])}."
         raise Failure(Code.MODEL_NOT_FOUND, message, f"Complete the copy, or set {reference.variable} to another one.")
     return Located(source, weight_files)

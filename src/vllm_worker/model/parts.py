@@ -75,8 +75,10 @@ def _find(
     model = find(deployment.model, _model_needs(deployment, planning_only))
     tokenizer = find(deployment.tokenizer, _tokenizer_needs) if deployment.tokenizer else None
     draft = find(deployment.draft, _draft_needs) if deployment.draft else None
-    if verifier := _verifier(model.source):
-        draft, model = model, find(verifier, _model_needs(deployment, planning_only))
+    verifier = _verifier(model.source)
+    if verifier:
+        draft = model
+        model = find(verifier, _model_needs(deployment, planning_only))
     adapters = [find(named.reference, _adapter_needs) for named in deployment.adapters]
     tokenizer_source = (tokenizer or model).source
     config_source = tokenizer_source if _is_gguf(model.weight_files) else model.source
@@ -121,7 +123,8 @@ def _is_gguf(weight_files: list[str]) -> bool:
 
 
 def _model_needs(deployment: Deployment, planning_only: bool) -> Needs:
-    options, model = deployment.options, deployment.model
+    options = deployment.options
+    model = deployment.model
     load_format = options.get("load_format", "auto")
     gguf_file = _gguf_file(model)
 
@@ -165,22 +168,24 @@ def _tokenizer_needs(source: Source) -> list[str]:
 
 
 def _draft_needs(source: Source) -> list[str]:
-    if weights := files.weight_files(source, "auto", None):
+    weights = files.weight_files(source, "auto", None)
+    if weights:
         return weights
     raise _lacks(source, "weights", "SPECULATIVE_MODEL", "a draft model", Code.INVALID_CONFIG)
 
 
 def _adapter_needs(source: Source) -> list[str]:
-    if "adapter_config.json" in source.files and (weights := files.adapter_files(source)):
+    weights = files.adapter_files(source)
+    if weights and "adapter_config.json" in source.files:
         return weights
-    raise _lacks(
-        source, "adapter_config.json and adapter weights", "LORA_MODULES", "PEFT adapters", Code.INVALID_CONFIG
-    )
+    what = "adapter_config.json and adapter weights"
+    raise _lacks(source, what, "LORA_MODULES", "PEFT adapters", Code.INVALID_CONFIG)
 
 
 def _rank(source: Source) -> int:
     config = read_json(source, "adapter_config.json")
-    if reason := adapters.unsupported_feature(config):
+    reason = adapters.unsupported_feature(config)
+    if reason:
         fix = "Take it out of LORA_MODULES, or merge it into its model and set MODEL_NAME to the result."
         raise Failure(Code.INVALID_CONFIG, f"vLLM cannot load the adapter {source.label}: {reason}.", fix)
     return adapters.lora_rank(config)

@@ -63,7 +63,10 @@ def prefetch(
     starts = [0, *itertools.accumulate(sizes)]
 
     def read_when_due(index: int, offset: int) -> None:
-        while (loaded := min(files_loaded(), len(files))) <= index and threading.main_thread().is_alive():
+        while threading.main_thread().is_alive():
+            loaded = files_loaded()
+            if loaded > index:
+                return None
             if starts[index] + offset - starts[loaded] < window_bytes:
                 return _read_range(files[index], offset)
             time.sleep(_LOOK_AGAIN_S)

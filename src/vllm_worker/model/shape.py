@@ -33,9 +33,9 @@ class Layers:
 
 
 def number(config: Config, *keys: str) -> int:
-    """The first of the keys that holds a sane positive number, else 0."""
-    values = (config.get(key) for key in keys)
-    return next((int(v) for v in values if isinstance(v, int | float) and not isinstance(v, bool) and 0 < v < 2**40), 0)
+    """Returns the first of the keys that holds a sane positive number, else 0."""
+    values = (config[key] for key in keys if key in config)
+    return next((int(value) for value in values if type(value) in (int, float) and 0 < value < 2**40), 0)
 
 
 def listed_layers(text: Config) -> list[str]:
@@ -64,7 +64,8 @@ def _compressed(text: Config, layers: int, head_size: int) -> Iterator[Layers]:
     """DeepSeek V4: one vector serves as key and value, whole in a window and compressed beyond it."""
     for listed in text["compress_ratios"][:layers]:
         yield Layers("window", 1, 1, head_size, number(text, "sliding_window") or 1)
-        if ratio := number({"ratio": listed}, "ratio"):
+        ratio = number({"ratio": listed}, "ratio")
+        if ratio:
             index_values = number(text, "index_head_dim") if ratio == _INDEXED_RATIO else 0
             yield Layers("full", 1, 1, head_size + index_values, tokens_per_entry=ratio)
 
@@ -81,8 +82,10 @@ def _block_by_block(blocks: list[Any], heads: int, head_size: int) -> Iterator[L
 
 def _by_kind(text: Config, layers: int, kv_heads: int, head_size: int) -> Iterator[Layers]:
     values = head_size + (number(text, "v_head_dim") or head_size)
-    if latent := number(text, "kv_lora_rank"):  # MLA keeps one latent vector, whole on every GPU
-        kv_heads, values = 1, latent + number(text, "qk_rope_head_dim")
+    latent = number(text, "kv_lora_rank")
+    if latent:  # MLA keeps one latent vector, whole on every GPU
+        kv_heads = 1
+        values = latent + number(text, "qk_rope_head_dim")
     full_heads = number(text, "num_global_key_value_heads") or kv_heads
     full_values = 2 * number(text, "global_head_dim") or values
     by_kind = {
@@ -94,19 +97,23 @@ def _by_kind(text: Config, layers: int, kv_heads: int, head_size: int) -> Iterat
 
 
 def _layer_kinds(text: Config, layers: int) -> list[LayerKind]:
-    windowed = number(text, "sliding_window", "attention_chunk_size") and text.get("use_sliding_window", True)
+    listed = listed_layers(text)
+    state_period = number(text, "full_attention_interval", "attn_layer_period")
     window_period = number(text, "sliding_window_pattern", "_sliding_window_pattern", "layer_switch")
+    if text.get("attention_chunk_size"):
+        window_period = window_period or 4
     kinds: list[LayerKind]
-    if listed := listed_layers(text):
+    if listed:
         kinds = [_KINDS.get(name, "none") for name in listed[:layers]]
-    elif period := number(text, "full_attention_interval", "attn_layer_period"):
-        kinds = ["state" if (index + 1) % period else "full" for index in range(layers)]
-    elif period := window_period or (4 if text.get("attention_chunk_size") else 0):
-        kinds = ["window" if (index + 1) % period else "full" for index in range(layers)]
+    elif state_period:
+        kinds = ["state" if (index + 1) % state_period else "full" for index in range(layers)]
+    elif window_period:
+        kinds = ["window" if (index + 1) % window_period else "full" for index in range(layers)]
     else:
         kinds = ["window"] * layers
     own_cache = kinds[: len(kinds) - number(text, "num_kv_shared_layers")]
-    return ["full" if kind == "window" and not windowed else kind for kind in own_cache]
+    has_window = number(text, "sliding_window", "attention_chunk_size") and text.get("use_sliding_window", True)
+    return ["full" if kind == "window" and not has_window else kind for kind in own_cache]
 
 
 def _state_values(text: Config) -> int:
@@ -163,6 +170,11 @@ class Shape:
     active_experts: int = 0
     draft_layers: int = 0  # of its own head for speculation (MTP)
 
+    @property
+    def embedding_parameters(self) -> int:
+        """Includes those of the output head, unless that is tied."""
+        return self.vocab * self.hidden * (1 if self.tied_head else 2)
+
 
 def text_config(config: Config) -> Config:
     if isinstance(config.get("thinker_config"), dict):
@@ -173,7 +185,7 @@ def text_config(config: Config) -> Config:
 
 
 def read_shape(config: Config) -> Shape | None:
-    """None for a config that does not describe a transformer in the usual words."""
+    """Returns None for a config that does not describe a transformer in the usual words."""
     text = text_config(config)
     layers = number(text, "num_hidden_layers", "n_layer", "n_layers", "num_layers") or len(listed_layers(text))
     hidden = number(text, "hidden_size", "n_embd", "d_model", "dim")
@@ -222,7 +234,8 @@ class _Experts:
 def _read_experts(text: Config, layers: int, hidden: int, dense_width: int) -> _Experts:
     if isinstance(text.get("moe"), dict):  # as params.json has them
         text = text | text["moe"]
-    if not (count := number(text, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")):
+    count = number(text, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+    if not count:
         return _Experts()
     width = number(text, "moe_intermediate_size", "expert_intermediate_size", "expert_hidden_dim") or dense_width
     shared_width = number(text, "shared_expert_intermediate_size", "shared_intermediate_size")
@@ -241,7 +254,8 @@ def _read_experts(text: Config, layers: int, hidden: int, dense_width: int) -> _
 
 
 def _attention_parameters(text: Config, hidden: int, heads: int, kv_heads: int, head_size: int) -> int:
-    if rank := number(text, "o_lora_rank"):  # both projections pass through a narrow middle
+    rank = number(text, "o_lora_rank")
+    if rank:  # both projections pass through a narrow middle
         return (number(text, "q_lora_rank") + rank) * (hidden + heads * head_size)
     return 2 * hidden * head_size * (heads + kv_heads)
 
@@ -261,9 +275,9 @@ def _encoder_values(config: Config) -> int:
 
 
 def context_limit(config: Config) -> int | None:
-    """The longest context that vLLM accepts for this config, derived as it does."""
+    """Returns the longest context that vLLM accepts for this config, derived as it does."""
     text = text_config(config)
-    lengths = [length for key in _CONTEXT_KEYS if (length := number(text, key))]
+    lengths = [number(text, key) for key in _CONTEXT_KEYS if number(text, key)]
     if not lengths:
         return number(text, "model_max_length") or None
     rope = text.get("rope_parameters") or text.get("rope_scaling")

@@ -24,7 +24,7 @@ class Source(Protocol):
     def size_bytes(self, name: str) -> int: ...
 
     def read(self, name: str, start: int, length: int) -> bytes:
-        """At most `length` bytes."""
+        """Returns at most `length` bytes."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class ObjectStore:
 
 
 def read_json(source: Source, name: str) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Returns an empty object if there is no such file."""
     if name not in source.files:
         return {}
     try:

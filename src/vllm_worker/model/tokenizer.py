@@ -20,7 +20,7 @@ class Behaviour:
 
 
 def read_templates(source: Source) -> str | None:
-    """The default one and the one for tools, one after the other."""
+    """Returns the default one and the one for tools, one after the other."""
     names = [
         name for name in ("chat_template.jinja", "additional_chat_templates/tool_use.jinja") if name in source.files
     ]
@@ -62,7 +62,7 @@ def _opening(template: str, **switches: Any) -> str:
 
 
 def missing_tokens(source: Source, tokens: Collection[str]) -> frozenset[str]:
-    """None, unless a tokenizer.json shows it. That file is large, so it is read only for what the small ones lack."""
+    """Only a tokenizer.json can show that one is missing. It is large, so the small files are searched first."""
     lacking = set(tokens)
     for name in ("tokenizer_config.json", "added_tokens.json", "tokenizer.json"):
         if lacking and name in source.files:

@@ -48,8 +48,9 @@ def sample_tensors(source: Source, names: list[str]) -> list[Tensor]:
     tensors = read_tensors(source, sampled)
     weight_map = read_json(source, "model.safetensors.index.json").get("weight_map")
     by_file = defaultdict(list)
-    for name, file in weight_map.items() if isinstance(weight_map, dict) else ():
-        by_file[str(file)].append(name)
+    if isinstance(weight_map, dict):
+        for name, file in weight_map.items():
+            by_file[str(file)].append(name)
     unread = {file: by_file[file] or [""] for file in names if file not in sampled}
     return [*tensors, *_like(tensors, unread, source)]
 
@@ -72,7 +73,7 @@ def _kind(name: str) -> str:
 
 
 def joined_headers(source: Source, names: list[str]) -> dict[str, Any] | None:
-    """As they are stored, if `read_tensors` has had them all. They then cost no further request."""
+    """Returns the shards' headers if `read_tensors` has had them all, as they then cost no further request."""
     if len(names) > MOST_HEADERS_FROM_THE_HUB:
         return None
     return {key: entry for name in names for key, entry in json.loads(_header_text(source, name)).items()}

@@ -67,15 +67,18 @@ def _with_ways(failure: Failure, ways: list[WayOut]) -> Failure:
 
 
 def ways_out(setup: Setup) -> list[WayOut]:
-    """Least costly first: settings, then another checkpoint, then other GPUs."""
+    """Returns the least costly first: settings, then another checkpoint, then other GPUs."""
     return [*_settings(setup), *_other_checkpoint(setup), *_other_gpus(setup)]
 
 
 def _other_checkpoint(setup: Setup) -> Iterator[WayOut]:
-    if (four_bit := _four_bit(setup)) and starts(plan := make_plan(four_bit), setup):
+    four_bit = _four_bit(setup)
+    if four_bit is None:
+        return
+    plan = make_plan(four_bit)
+    if starts(plan, setup):
         unset = " and unset QUANTIZATION" if "quantization" in setup.options else ""
-        text = f"Set MODEL_NAME to a 4-bit (AWQ or GPTQ) checkpoint of this model{unset}: {_context(plan)}."
-        yield WayOut(text)
+        yield WayOut(f"Set MODEL_NAME to a 4-bit (AWQ or GPTQ) checkpoint of this model{unset}: {_context(plan)}.")
 
 
 def _other_gpus(setup: Setup, more_than_bytes: int = 0) -> Iterator[WayOut]:
@@ -89,7 +92,7 @@ def _other_gpus(setup: Setup, more_than_bytes: int = 0) -> Iterator[WayOut]:
 
 
 def starts(plan: Plan, setup: Setup) -> bool:
-    """By the best estimate, which asks more than merely escaping a refusal."""
+    """Goes by the best estimate, which asks more than merely escaping a refusal."""
     holds_one_request = plan.budget.kv_layout.request_bytes(plan.max_model_len) <= plan.budget.kv_bytes
     is_chosen = plan.options["max_model_len"] == AUTO_CONTEXT and plan.knows_cache
     long_enough = plan.max_model_len >= context_floor(setup) or not is_chosen
@@ -100,32 +103,40 @@ def _context(plan: Plan) -> str:
     return f"about {plan.max_model_len:,} tokens of context" if plan.max_model_len else "room for the weights"
 
 
-def _settings(setup: Setup) -> Iterator[WayOut]:
-    on_gpu = setup.hardware.device == "cuda"
+def _settings(setup: Setup) -> list[WayOut]:
+    """Returns each change that is enough by itself. If none is, it tries them all together."""
+    candidates = _changes_to_try(setup)
+    ways = []
+    for changes in candidates:
+        if changes.get("max_model_len") == 0:
+            continue
+        plan = make_plan(setup.with_options(changes))
+        if starts(plan, setup):
+            detail = "" if "max_model_len" in changes else f": {_context(plan)}"
+            ways.append(WayOut(f"Set {as_variables(changes)}{detail}.", changes))
+    if ways:
+        return ways
+    together = {name: value for changes in candidates for name, value in changes.items()}
+    together["max_model_len"] = AUTO_CONTEXT
+    plan = make_plan(setup.with_options(together))
+    return [WayOut(f"Set {as_variables(together)}: {_context(plan)}.", together)] if starts(plan, setup) else []
+
+
+def _changes_to_try(setup: Setup) -> list[Options]:
     candidates: list[Options] = []
     if setup.options.get("max_model_len", AUTO_CONTEXT) != AUTO_CONTEXT:
         candidates.append({"max_model_len": _safe_context(setup)})
-    if on_gpu and setup.options.get("gpu_memory_utilization", DEFAULT_UTILIZATION) < 0.95:
-        candidates.append({"gpu_memory_utilization": 0.95})  # what older workers used
-    if on_gpu:
+    if setup.hardware.device == "cuda":
+        if setup.options.get("gpu_memory_utilization", DEFAULT_UTILIZATION) < 0.95:
+            candidates.append({"gpu_memory_utilization": 0.95})  # what older workers used
         candidates += [{"kv_cache_dtype": "fp8"}, {"enforce_eager": True}]
-    if on_gpu and not setup.metadata.checkpoint.quantization:
-        candidates.append({"quantization": "fp8"})
-    candidates = [changes for changes in candidates if not changes.items() <= setup.options.items()]
-    found = False
-    for changes in candidates:
-        if changes.get("max_model_len") != 0 and starts(plan := make_plan(setup.with_options(changes)), setup):
-            found = True
-            detail = "" if "max_model_len" in changes else f": {_context(plan)}"
-            yield WayOut(f"Set {as_variables(changes)}{detail}.", changes)
-    together = {name: value for changes in candidates for name, value in changes.items()}
-    together["max_model_len"] = AUTO_CONTEXT
-    if not found and starts(plan := make_plan(setup.with_options(together)), setup):
-        yield WayOut(f"Set {as_variables(together)}: {_context(plan)}.", together)
+        if not setup.metadata.checkpoint.quantization:
+            candidates.append({"quantization": "fp8"})
+    return [changes for changes in candidates if not changes.items() <= setup.options.items()]
 
 
 def _safe_context(setup: Setup) -> int:
-    """A round length with room for the estimate to be off, or 0."""
+    """Returns a round length with room for the estimate to be off, or 0."""
     longest = make_plan(setup.with_options({"max_model_len": AUTO_CONTEXT})).max_model_len
     step = 1024 if longest >= 4096 else 256
     lengths = range(longest // step * step, 0, -step)

@@ -16,7 +16,8 @@ _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what vLLM offers, from its def
 _OF_COMPILATION = ("enforce_eager", "compilation_config", "optimization_level")
 _OF_GRAPH_SIZES = ("cudagraph_capture_sizes", "max_cudagraph_capture_size", "speculative_config")
 _FAST_GRAPH_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256]
-_SLOTS_ON_REQUEST, _RANK_ON_REQUEST = 4, 64
+_SLOTS_ON_REQUEST = 4
+_RANK_ON_REQUEST = 64
 
 
 @dataclass
@@ -46,10 +47,11 @@ def choose(setup: Setup) -> Choices:
 
 
 def _fast_start(setup: Setup, choices: Choices) -> None:
-    """No torch.compile, and CUDA graphs only for steps that decode. The user's own word on either wins."""
+    """Skips torch.compile, and captures graphs only for steps that decode. The user's own word on either wins."""
     if not setup.starts_fast:
         return
-    if asked := [name.upper() for name in _OF_COMPILATION if setup.options.get(name, False) is not False]:
+    asked = [name.upper() for name in _OF_COMPILATION if setup.options.get(name, False) is not False]
+    if asked:
         choices.notes.append(f"START_MODE=fast has no effect beside {', '.join(asked)}.")
         return
     config: Options = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
@@ -60,7 +62,8 @@ def _fast_start(setup: Setup, choices: Choices) -> None:
 
 def _quantization(setup: Setup, choices: Choices) -> None:
     choices.options.pop("quantization", None)
-    if method := flag_for_engine(setup.metadata.checkpoint, setup.options):
+    method = flag_for_engine(setup.metadata.checkpoint, setup.options)
+    if method:
         choices.options["quantization"] = method
 
 
@@ -86,9 +89,10 @@ def _adapter_slots(choices: Choices) -> None:
 
 
 def with_parsers(setup: Setup) -> Choices:
-    """The user's options, with `auto` resolved. It cannot fail, so a refusal shows the choice too."""
+    """Returns the user's options, with `auto` resolved. It cannot fail, so a refusal shows the choice too."""
     choices = Choices({"max_model_len": AUTO_CONTEXT} | setup.options)
-    options, found = choices.options, parsers_for(setup.metadata, setup.metadata.chat_template)
+    options = choices.options
+    found = parsers_for(setup.metadata, setup.metadata.chat_template)
     tool = _if_offered(found.tool, setup.schema.tool_parsers)
     reasoning = _if_offered(found.reasoning, setup.schema.reasoning_parsers)
     if setup.metadata.missing_tokens.intersection(setup.schema.reasoning_tokens.get(reasoning or "", ())):
@@ -104,9 +108,8 @@ def with_parsers(setup: Setup) -> Choices:
         if options.get(name) == AUTO:
             options[name] = parser
     if "tool_call_parser" in options:
-        options["enable_auto_tool_choice"] = options["tool_call_parser"] and options.get(
-            "enable_auto_tool_choice", True
-        )
+        is_wanted = options.get("enable_auto_tool_choice", True)
+        options["enable_auto_tool_choice"] = is_wanted if options["tool_call_parser"] else None
     choices.options = {name: value for name, value in options.items() if value is not None}
     return choices
 
@@ -120,14 +123,17 @@ def splits_evenly(shape: Shape, gpus: int) -> bool:
 
 
 def tensor_sizes(setup: Setup) -> list[int]:
-    """Those that can work on this worker, smallest first."""
-    shape, parallel = setup.metadata.checkpoint.shape, Parallel.of(setup.options)
+    """Returns the tensor-parallel sizes that can work on this worker, the smallest first."""
+    shape = setup.metadata.checkpoint.shape
+    parallel = Parallel.of(setup.options)
     sizes = range(1, setup.hardware.count * parallel.tensor // parallel.gpus + 1)
     return [size for size in sizes if shape is None or splits_evenly(shape, size)]
 
 
 def _parallelism(setup: Setup, choices: Choices) -> None:
-    shape, count, asked = setup.metadata.checkpoint.shape, setup.hardware.count, Parallel.of(setup.options)
+    shape = setup.metadata.checkpoint.shape
+    count = setup.hardware.count
+    asked = Parallel.of(setup.options)
     if any(setup.options.get(name) for name in (*OTHER_GPUS, *OTHER_MODEL)) and asked.gpus > 1:
         return
     if asked.gpus > count:
@@ -138,12 +144,14 @@ def _parallelism(setup: Setup, choices: Choices) -> None:
     if shape and shape.heads % asked.tensor:  # the rule for KV heads is each model's own
         message = f"{shape.heads} attention heads and {shape.kv_heads} KV heads do not divide over {asked.tensor} GPUs."
         raise Failure(Code.INVALID_CONFIG, message, f"Set TENSOR_PARALLEL_SIZE={workable[-1]}.")
-    if asked.tensor == 1 and setup.use_all_gpus and (tensor := _widest(setup, workable)) > 1:
+    tensor = _widest(setup, workable) if asked.tensor == 1 and setup.use_all_gpus else 1
+    if tensor > 1:
         choices.options["tensor_parallel_size"] = tensor
         choices.notes.append(
             f"Using {tensor} GPUs (TENSOR_PARALLEL_SIZE={tensor}). USE_ALL_GPUS=false keeps it to one."
         )
-    if (used := Parallel.of(choices.options).gpus) < count:
+    used = Parallel.of(choices.options).gpus
+    if used < count:
         choices.notes.append(f"Only {used} of the worker's {count} GPUs are used, but all are paid for.")
 
 
@@ -170,7 +178,8 @@ def _share_of_busy_gpu(setup: Setup, choices: Choices) -> None:
 
 def _for_cpu(setup: Setup, choices: Choices) -> None:
     """vLLM's defaults would compile for minutes, emulate bfloat16, and claim most of the machine's memory."""
-    options, checkpoint = choices.options, setup.metadata.checkpoint
+    options = choices.options
+    checkpoint = setup.metadata.checkpoint
     options.setdefault("enforce_eager", True)
     quantized = checkpoint.quantization or "quantization" in options
     if not quantized and checkpoint.weights.float_values * 4 < setup.hardware.free_bytes / 4:

@@ -149,21 +149,22 @@ _FILLER = re.compile(r"nvidia|geforce|rtx|generation|blackwell(?![ _-]*\d)|serve
 
 
 def pools_in_catalogue(gpus: list[dict[str, Any]]) -> tuple[Pool, ...]:
-    """From RunPod's list of GPU types. A card that is not known here is excluded, as nothing was planned for it."""
+    """Reads RunPod's list of GPU types. A card that is not known here is excluded, as nothing was planned for it."""
     known = {card.runpod_id: card for card in CARDS}
     on_offer = [gpu for gpu in gpus if gpu.get("pool") and gpu["price"].get("serverless")]
     prices = {gpu["pool"]: gpu["price"]["serverless"] for gpu in on_offer}
     pools = []
     for pool_id in sorted(prices, key=lambda each: prices[each]):
         ids = [gpu["id"] for gpu in on_offer if gpu["pool"] == pool_id]
-        if cards := tuple(known[each] for each in ids if each in known):
+        cards = tuple(known[each] for each in ids if each in known)
+        if cards:
             unknown = tuple(Card(each, 0, 0, each) for each in ids if each not in known)
             pools.append(Pool(pool_id, prices[pool_id] / 3600, cards, unknown))
     return tuple(pools)
 
 
 def find_pool(name: str, pools: Sequence[Pool] = POOLS) -> Pool:
-    """A pool by its id, or narrowed to one card by that card's name, however it is spelled. Raises ValueError."""
+    """Finds a pool by its id, or by a card's name, which narrows it to that card. Raises ValueError."""
     by_card = {card: pool.only([card]) for pool in (*POOLS, *UNNAMED_POOLS, *pools) for card in pool.cards}
     known = {pool.id: pool for pool in pools} | {card.name: pool for card, pool in by_card.items()}
     by_runpod_id = {card.runpod_id: pool for card, pool in by_card.items()}

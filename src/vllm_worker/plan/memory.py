@@ -36,7 +36,8 @@ class KvLayout:
         )
 
     def longest_context(self, cache_bytes: float, limit: int) -> int:
-        shortest, longest = 0, limit
+        shortest = 0
+        longest = limit
         while shortest < longest:
             middle = (shortest + longest + 1) // 2
             if self.request_bytes(middle) <= cache_bytes:
@@ -65,7 +66,8 @@ class KvLayout:
         """Layers of different kinds share one pool of blocks, in groups of equal size."""
         if any(other.tokens_per_entry > 1 for other in self.caches):  # their blocks are packed
             return layers.count
-        fewest, most = min(other.count for other in self.caches), max(other.count for other in self.caches)
+        fewest = min(other.count for other in self.caches)
+        most = max(other.count for other in self.caches)
         group = most if most < 1.5 * fewest else fewest
         return math.ceil(layers.count / group) * group
 
@@ -112,7 +114,7 @@ class Budget:
 
 
 def batch_limits(options: Options, hardware: Hardware) -> Batch:
-    """The user's, else the defaults of vLLM's server for this card."""
+    """Returns the user's, else the defaults of vLLM's server for this card."""
     if hardware.device == "cpu":
         default = Batch(2048, 128)
     elif hardware.total_bytes < 70 * GIB or hardware.capability == 8.0:  # 8.0 is the A100
@@ -128,15 +130,19 @@ def batch_limits(options: Options, hardware: Hardware) -> Batch:
 
 
 def estimate(metadata: Metadata, options: Options, hardware: Hardware, *, sized_after_warmup: bool) -> Budget:
-    checkpoint, shape = metadata.checkpoint, metadata.checkpoint.shape
-    chosen, batch = precision(checkpoint, options, hardware), batch_limits(options, hardware)
+    checkpoint = metadata.checkpoint
+    shape = metadata.checkpoint.shape
+    chosen = precision(checkpoint, options, hardware)
+    batch = batch_limits(options, hardware)
     parallel = Parallel.of(options)
-    tensor, pipeline = parallel.tensor, parallel.pipeline
+    tensor = parallel.tensor
+    pipeline = parallel.pipeline
     on_gpu = hardware.device == "cuda"
 
     weight_bytes = _weight_bytes(checkpoint, chosen, options) + _adapter_bytes(shape, chosen, options)
     caches = shape.caches if shape else ()
-    if draft := metadata.draft:
+    draft = metadata.draft
+    if draft:
         weight_bytes += _weight_bytes(draft, precision(draft, {"dtype": chosen.dtype}, hardware), {})
     weight_bytes *= parallel.share_of_weights(shape.expert_parameters / shape.parameters if shape else 0)
     offloaded = _offloaded_bytes(weight_bytes, shape, options)
@@ -151,7 +157,8 @@ def estimate(metadata: Metadata, options: Options, hardware: Hardware, *, sized_
     )
     activation_bytes = _activation_bytes(shape, batch, chosen, options, tensor) if shape else GIB
     fixed_kv_bytes = options.get("kv_cache_memory_bytes")
-    if blocks := options.get("num_gpu_blocks_override"):
+    blocks = options.get("num_gpu_blocks_override")
+    if blocks:
         fixed_kv_bytes = blocks * layout.request_bytes(layout.block_tokens, at_least=True)
     return Budget(
         allowed_bytes=_allowed_bytes(options, hardware, activation_bytes, sized_after_warmup),
@@ -167,8 +174,9 @@ def estimate(metadata: Metadata, options: Options, hardware: Hardware, *, sized_
 
 
 def _offloaded_bytes(weight_bytes: float, shape: Shape | None, options: Options) -> float:
-    """Of one GPU's weights: the last layers of each group, less those fetched ahead, or else a fixed amount."""
-    if group := options.get("offload_group_size"):
+    """A GPU offloads the last layers of each group, less those fetched ahead, or else a fixed amount."""
+    group = options.get("offload_group_size")
+    if group:
         layers = shape.layers if shape else 32 * group
         away = layers // group * options.get("offload_num_in_group", 1) - options.get("offload_prefetch_step", 1)
         return float(weight_bytes * min(1, max(0, away / layers)))
@@ -176,7 +184,8 @@ def _offloaded_bytes(weight_bytes: float, shape: Shape | None, options: Options)
 
 
 def _least_share(checkpoint: Checkpoint, options: Options) -> float:
-    weights, shape = checkpoint.weights, checkpoint.shape
+    weights = checkpoint.weights
+    shape = checkpoint.shape
     share = (_LEAST_SHARE_OF_A_GUESS if weights.guessed else _LEAST_SHARE) - weights.doubtful_share
     if 0 in options.get("limit_mm_per_prompt", {}).values():  # a tower that nothing can reach is not loaded
         share -= weights.encoder_share
@@ -222,7 +231,7 @@ def _draft_factor(metadata: Metadata) -> float:
 
 
 def _activation_bytes(shape: Shape, batch: Batch, chosen: Precision, options: Options, tensor: int) -> float:
-    """The highest of four peaks, which do not coincide."""
+    """Returns the highest of four peaks, which do not coincide."""
     forward = batch.tokens * (3 * shape.ffn_width / tensor + 6 * shape.hidden) * chosen.value_bytes
     sampler = batch.sequences * shape.vocab * _SAMPLER_BYTES_PER_LOGIT if shape.caches else 0
     # torch.compile tunes its kernels on a random copy of their inputs, of which the embedding is the largest.
@@ -233,11 +242,14 @@ def _activation_bytes(shape: Shape, batch: Batch, chosen: Precision, options: Op
 
 
 def _graph_bytes(shape: Shape | None, batch: Batch) -> float:
-    layers, experts = (shape.layers, shape.experts) if shape else (32, 0)
-    return float(_GRAPH_BYTES_PER_LAYER * layers * (min(batch.sequences, 1024) / 256) ** 0.55 * (1.6 if experts else 1))
+    layers = shape.layers if shape else 32
+    batch_factor = (min(batch.sequences, 1024) / 256) ** 0.55
+    expert_factor = 1.6 if shape and shape.experts else 1
+    return float(_GRAPH_BYTES_PER_LAYER * layers * batch_factor * expert_factor)
 
 
 def _runtime_bytes(shape: Shape | None, hardware: Hardware, tensor: int) -> float:
-    workspace_gib = 0.6 if shape and shape.experts else 0.3
-    nccl_gib = 0 if tensor == 1 else 1.7 if hardware.capability in (9.0, 10.0) else 0.5  # NVLink switches cost more
-    return (workspace_gib + nccl_gib) * GIB
+    size_gib = 0.6 if shape and shape.experts else 0.3  # of workspaces
+    if tensor > 1:
+        size_gib += 1.7 if hardware.capability in (9.0, 10.0) else 0.5  # NCCL's buffers; NVLink switches cost more
+    return size_gib * GIB

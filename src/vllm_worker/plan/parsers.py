@@ -86,7 +86,8 @@ def parsers_for(metadata: Metadata, template: str | None) -> Parsers:
     if template is None:
         return Parsers("mistral" if metadata.has_mistral_tokenizer else None)
     behaviour = behaviour_of(template)
-    if own := _OWN_PARSERS.get(model_type):
+    own = _OWN_PARSERS.get(model_type)
+    if own:
         return Parsers(own.tool if behaviour.takes_tools else None, own.reasoning if "<think>" in template else None)
     tool = _by_marks(_TOOL_MARKS, template) if behaviour.takes_tools else None
     reasoning = _by_marks(_REASONING_MARKS, template) or _by_opening(behaviour, template, model_type)
@@ -94,7 +95,7 @@ def parsers_for(metadata: Metadata, template: str | None) -> Parsers:
 
 
 def takes_tools(metadata: Metadata) -> bool:
-    """False only where a template is in charge, and never looks at them."""
+    """Returns False only where a template is in charge, and never looks at them."""
     if metadata.checkpoint.model_type in _BY_MODEL_TYPE or metadata.has_mistral_tokenizer or not metadata.chat_template:
         return True
     return behaviour_of(metadata.chat_template).takes_tools
@@ -105,7 +106,7 @@ def _by_marks(rows: tuple[tuple[tuple[str, ...], str | None], ...], template: st
 
 
 def _by_opening(behaviour: Behaviour, template: str, model_type: str) -> str | None:
-    """For Qwen's format. Only a model that thinks unasked gets one: otherwise its answer would be taken for thought."""
+    """In Qwen's format, only a model that thinks unasked gets a parser. Another's answer would pass for thought."""
     if "<|im_start|>" not in template or behaviour.opening.endswith("</think>"):
         return None
     if behaviour.opening_without_thinking.endswith("</think>"):

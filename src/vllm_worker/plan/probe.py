@@ -56,7 +56,7 @@ def probe(schema: Schema, environ: Mapping[str, str]) -> Hardware:
 
 
 def read_gpus() -> tuple[int, list[Gpu]]:
-    """The driver's CUDA version (13000 is 13.0), and the GPUs. None of either if there is no NVIDIA driver."""
+    """Returns the driver's CUDA version (13000 is 13.0) and the GPUs. With no NVIDIA driver, that is 0 and none."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
@@ -112,7 +112,7 @@ def _memory(device: Any) -> tuple[int, int]:
 
 
 def visible(gpus: list[Gpu], cuda_visible_devices: str | None) -> list[Gpu]:
-    """By CUDA's rules: the list ends at its first bad entry, and a process sees at most one MIG slice."""
+    """Follows CUDA's rules: the list ends at its first bad entry, and a process sees at most one MIG slice."""
     if cuda_visible_devices is not None:
         chosen = []
         for entry in (part.strip() for part in cuda_visible_devices.split(",")):
@@ -138,7 +138,8 @@ def _check_age(gpus: list[Gpu], driver_cuda: int, schema: Schema, environ: Mappi
         message = f"The host's driver supports CUDA {found}, but this image needs CUDA {schema.cuda_version}."
         fix = f"Allow only CUDA {needed_major}.0 and later on the endpoint, or use the image tagged -cu129."
         raise _unavailable(message, fix)
-    if old := next((gpu for gpu in gpus if gpu.capability < _OLDEST_CAPABILITY), None):
+    old = next((gpu for gpu in gpus if gpu.capability < _OLDEST_CAPABILITY), None)
+    if old:
         message = f"{old.name} has compute capability {old.capability}; vLLM needs {_OLDEST_CAPABILITY}."
         raise _unavailable(message, "Choose a newer GPU.")
 
@@ -148,7 +149,7 @@ def _unavailable(message: str, fix: str) -> Failure:
 
 
 def host_memory(cgroup: Path = _CGROUP) -> tuple[int, int]:
-    """Total and free bytes, within the container's limit. The page cache counts as free."""
+    """Returns the total and free bytes, within the container's limit. The page cache counts as free."""
     machine = psutil.virtual_memory()
     for limit_file, stat_file, used_key in (
         ("memory.max", "memory.stat", "anon"),

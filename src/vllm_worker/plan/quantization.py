@@ -65,7 +65,8 @@ class Precision:
 
 
 def precision(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Precision:
-    stored, asked = checkpoint.quantization, asked_method(options)
+    stored = checkpoint.quantization
+    asked = asked_method(options)
     dtype = _dtype(checkpoint, options, hardware)
     kv_dtype = options.get("kv_cache_dtype", "auto")
     if "fp8" in kv_dtype or "int8" in kv_dtype or (kv_dtype == "auto" and stored and stored.fp8_kv_cache):
@@ -95,7 +96,8 @@ def _dtype(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> str:
 
 def flag_for_engine(checkpoint: Checkpoint, options: Options) -> str | None:
     """A quantized checkpoint gets no flag: vLLM then picks the fastest kernel for its method."""
-    asked, stored = asked_method(options), checkpoint.quantization
+    asked = asked_method(options)
+    stored = checkpoint.quantization
     if stored is None or asked in _OTHER_KERNELS:
         return asked
     return None if "quantization_config" in checkpoint.config or stored.method not in ("awq", "gptq") else stored.method

@@ -46,7 +46,8 @@ def choices(plan: Plan) -> list[str]:
 
 def table(plan: Plan, measured: dict[str, float] | None = None) -> list[str]:
     """`measured` holds vLLM's own figures, once it has started."""
-    budget, seen = plan.budget, measured or {}
+    budget = plan.budget
+    seen = measured or {}
     context = int(seen.get("max_model_len", plan.max_model_len))
     tokens = int(seen.get("kv_tokens", plan.kv_tokens))
     holds = "nothing is left for it" if budget.kv_layout.caches and plan.knows_cache else "not estimated for this model"
@@ -61,15 +62,22 @@ def table(plan: Plan, measured: dict[str, float] | None = None) -> list[str]:
     ]
     lines = [f"{'per GPU':<10}{'planned':>11}" + (f"{'measured':>11}" if measured else "")]
     for label, planned, key, remark in rows:
-        figure = "-" if key not in seen else f"{seen[key]:.2f} GiB" if key.endswith("gib") else f"{int(seen[key]):,}"
-        lines.append(f"{label:<10}{planned:>11}{f'{figure:>11}' if measured else ''}  {remark}".rstrip())
+        beside = f"{_figure(seen, key):>11}" if measured else ""
+        lines.append(f"{label:<10}{planned:>11}{beside}  {remark}".rstrip())
     return lines
 
 
+def _figure(measured: dict[str, float], key: str) -> str:
+    if key not in measured:
+        return "-"
+    return f"{measured[key]:.2f} GiB" if key.endswith("gib") else f"{int(measured[key]):,}"
+
+
 def bar(plan: Plan, total_bytes: int, width: int = _BAR_WIDTH) -> str:
-    """The whole device, left to right. A > marks what runs over its end."""
+    """Draws the whole device, left to right. A > marks what runs over its end."""
     budget = plan.budget
-    cells, used_bytes = "", 0.0
+    cells = ""
+    used_bytes = 0.0
     for mark, size_bytes in (("#", budget.weight_bytes), ("+", budget.overhead_bytes), ("=", max(0, budget.kv_bytes))):
         used_bytes += size_bytes
         cells = cells.ljust(min(width + 1, round(width * used_bytes / total_bytes)), mark)
@@ -80,11 +88,13 @@ LEGEND = "# weights  + overhead  = KV cache  . left free"
 
 
 def pool_rows(plans: list[PoolPlan]) -> list[str]:
-    """By memory alone, as plain text."""
+    """Returns a plain table of the pools, which goes by memory alone."""
     rows = [f"{'pool':<14}{'GPUs':>4}{'$/hour':>8}  {'verdict':<13}{'context':>8}  memory of one GPU"]
     for found in plans:
-        price, plan = found.pool.usd_per_hour(found.count), found.plan
-        context = "-" if plan.failure else f"{plan.max_model_len:,}" if plan.max_model_len else "?"
+        price = found.pool.usd_per_hour(found.count)
+        plan = found.plan
+        length = f"{plan.max_model_len:,}" if plan.max_model_len else "?"
+        context = "-" if plan.failure else length
         rows.append(
             f"{found.pool.id:<14}{found.count:>4}{f'{price:.2f}' if price else '?':>8}  {verdict(plan):<13}"
             f"{context:>8}  {bar(plan, found.pool.hardware().total_bytes, 28)}"

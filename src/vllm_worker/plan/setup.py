@@ -33,7 +33,7 @@ class Parallel:
         return self.tensor * self.pipeline * self.data * self.prefill_context
 
     def share_of_weights(self, expert_share: float) -> float:
-        """On one GPU. Experts are spread over all ranks, with or without ENABLE_EXPERT_PARALLEL; the rest is copied."""
+        """Returns one GPU's share. Experts are always spread over all ranks, and the rest is copied."""
         return expert_share / self.gpus + (1 - expert_share) / (self.tensor * self.pipeline)
 
 
@@ -52,7 +52,8 @@ class Setup:
 
     @classmethod
     def of(cls, deployment: Deployment, metadata: Metadata, hardware: Hardware, schema: Schema) -> "Setup":
-        env, cpu_kv_cache_gib = deployment.env, None
+        env = deployment.env
+        cpu_kv_cache_gib = None
         with contextlib.suppress(KeyError, ValueError):
             cpu_kv_cache_gib = parse_int(env["VLLM_CPU_KVCACHE_SPACE"])
         allow_long_context = env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
@@ -74,7 +75,7 @@ class Setup:
         return replace(self, options=self.options | changes)
 
     def on(self, hardware: Hardware) -> "Setup":
-        """The same on other GPUs, over all of which it is then spread."""
+        """Returns the same setup on other GPUs, over all of which it is then spread."""
         options = {name: value for name, value in self.options.items() if name not in SIZE_OPTIONS}
         return replace(self, hardware=hardware, options=options, use_all_gpus=True)
 
@@ -109,8 +110,9 @@ OTHER_GPUS = ("nnodes", "data_parallel_size_local", "data_parallel_rank", "data_
 
 
 def unknowns(setup: Setup) -> list[str]:
-    """In the user's words."""
-    options, checkpoint = setup.options, setup.metadata.checkpoint
+    """Names, in the user's words, what the planner does not understand. A refusal needs there to be none."""
+    options = setup.options
+    checkpoint = setup.metadata.checkpoint
     found = [name.upper() for name, value in options.items() if _is_unknown(name, value, setup)]
     if not _SIZED_KV_DTYPES.fullmatch(options.get("kv_cache_dtype", "auto")):
         found.append(f"KV_CACHE_DTYPE={options['kv_cache_dtype']}")

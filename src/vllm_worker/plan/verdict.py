@@ -48,15 +48,21 @@ def make_plan(setup: Setup) -> Plan:
     """A failure's fix is still bare here; `advice.advised_plan` completes it."""
     try:
         choices = choose(setup)
-        options, notes, failure = choices.options, choices.notes, None
+        options = choices.options
+        notes = choices.notes
+        failure = None
     except Failure as bad_value:
-        options, notes, failure = with_parsers(setup).options, [], bad_value
-    checkpoint, unknown = setup.metadata.checkpoint, unknowns(setup)
+        options = with_parsers(setup).options
+        notes = []
+        failure = bad_value
+    checkpoint = setup.metadata.checkpoint
+    unknown = unknowns(setup)
     budget = estimate(setup.metadata, options, setup.hardware, sized_after_warmup=setup.schema.sizes_cache_after_warmup)
     knows_cache = bool(checkpoint.shape and not unknown)
     context = needed_context = options["max_model_len"]
     if context == AUTO_CONTEXT:
-        needed_context, knows_cache = context_floor(setup), knows_cache and bool(checkpoint.context_limit)
+        needed_context = context_floor(setup)
+        knows_cache = knows_cache and bool(checkpoint.context_limit)
         context = budget.kv_layout.longest_context(budget.kv_bytes, checkpoint.context_limit or 0) if knows_cache else 0
     failure = _check_model(setup) or failure
     if not unknown:
@@ -83,7 +89,8 @@ def _check_model(setup: Setup) -> Failure | None:
 
 
 def _check_context_limit(setup: Setup) -> Failure | None:
-    asked, limit = setup.options.get("max_model_len", 0), setup.metadata.checkpoint.context_limit
+    asked = setup.options.get("max_model_len", 0)
+    limit = setup.metadata.checkpoint.context_limit
     if not limit or asked <= limit or setup.allow_long_context:
         return None
     return Failure(
@@ -95,7 +102,8 @@ def _check_context_limit(setup: Setup) -> Failure | None:
 
 
 def _check_memory(setup: Setup, budget: Budget, context: int) -> Failure | None:
-    checkpoint, hardware = setup.metadata.checkpoint, setup.hardware
+    checkpoint = setup.metadata.checkpoint
+    hardware = setup.hardware
     most_kv_bytes = budget.allowed_bytes - budget.least_weight_bytes - _LEAST_OVERHEAD_BYTES
     device = "memory" if hardware.device == "cpu" else f"{hardware.name} ({gib(hardware.total_bytes)} GiB)"
     figures = {
@@ -114,7 +122,8 @@ def _check_memory(setup: Setup, budget: Budget, context: int) -> Failure | None:
         return Failure(Code.MODEL_DOES_NOT_FIT, message, "Choose a smaller model or larger GPUs.", figures)
     least_request_bytes = budget.kv_layout.request_bytes(context, at_least=True)
     if least_request_bytes > (budget.fixed_kv_bytes or most_kv_bytes):
-        needed, left = gib(budget.kv_layout.request_bytes(context)), gib(max(0, budget.kv_bytes))
+        needed = gib(budget.kv_layout.request_bytes(context))
+        left = gib(max(0, budget.kv_bytes))
         explicit = setup.options.get("max_model_len", AUTO_CONTEXT) != AUTO_CONTEXT
         return Failure(
             Code.CONTEXT_DOES_NOT_FIT if explicit else Code.MODEL_DOES_NOT_FIT,
@@ -148,7 +157,8 @@ def _blame_other_process(setup: Setup, failure: Failure) -> Failure:
         return failure
     if make_plan(replace(setup, hardware=replace(hardware, free_bytes=hardware.total_bytes))).failure:
         return failure
-    free, total = gib(hardware.free_bytes), gib(hardware.total_bytes)
+    free = gib(hardware.free_bytes)
+    total = gib(hardware.total_bytes)
     message = f"Another process holds the GPU: only {free} of {total} GiB are free, too little for this model."
     return Failure(Code.GPU_UNAVAILABLE, message, "Retry on another worker.", {"free_gib": free, "total_gib": total})
 
@@ -170,8 +180,10 @@ def _memory_doubts(setup: Setup, budget: Budget, context: int, unknown: list[str
 
 
 def _host_doubts(setup: Setup, options: Options) -> list[str]:
-    doubts, hardware = [], setup.hardware
-    gpus, shared_bytes = Parallel.of(options).gpus, hardware.shared_memory_bytes
+    doubts = []
+    hardware = setup.hardware
+    gpus = Parallel.of(options).gpus
+    shared_bytes = hardware.shared_memory_bytes
     if gpus > 1 and shared_bytes is not None and shared_bytes < gpus * _SHARED_MEMORY_BYTES_PER_GPU:
         doubts.append(f"/dev/shm has only {shared_bytes // MIB} MiB for {gpus} GPUs. With Docker, pass --shm-size=8g.")
     if hardware.host_ram_bytes and hardware.host_ram_bytes < setup.metadata.checkpoint.largest_file_bytes:
@@ -219,9 +231,8 @@ def check_architecture(setup: Setup) -> Failure | None:
 
 def check_vocabulary(setup: Setup) -> Failure | None:
     parser = setup.options.get("reasoning_parser", "")
-    if not (
-        lacking := sorted(setup.metadata.missing_tokens.intersection(setup.schema.reasoning_tokens.get(parser, ())))
-    ):
+    lacking = sorted(setup.metadata.missing_tokens.intersection(setup.schema.reasoning_tokens.get(parser, ())))
+    if not (lacking):
         return None
     message = f"REASONING_PARSER={parser} needs the token {lacking[0]}, which {setup.metadata.checkpoint.name} lacks."
     return Failure(Code.INVALID_CONFIG, message, "Set REASONING_PARSER=auto, or unset it.")
@@ -231,7 +242,7 @@ _LEFT_TO_VLLM = ("max_model_len", "reasoning_parser", "compilation_config")
 
 
 def fallbacks(setup: Setup, plan: Plan) -> dict[str, Options]:
-    """By the option's name, the changes that take it back. None unsets an option."""
+    """Returns, for each of the worker's own choices, the changes that take it back. None unsets an option."""
     found: dict[str, Options] = {name: {name: None} for name in _LEFT_TO_VLLM if name in plan.chosen}
     if "tool_call_parser" in plan.chosen:
         found["tool_call_parser"] = {"tool_call_parser": None, "enable_auto_tool_choice": None}

@@ -162,7 +162,8 @@ class HttpServer:
         chunks: list[bytes] = []
         try:
             while max(request.content_length or 0, place.body_bytes) <= self._settings.max_request_bytes:
-                if not (chunk := await asyncio.wait_for(request.content.readany(), _UPLOAD_STALL_S)):
+                chunk = await asyncio.wait_for(request.content.readany(), _UPLOAD_STALL_S)
+                if not chunk:
                     return b"".join(chunks)
                 self._admission.grow(place, len(chunk))
                 chunks.append(chunk)

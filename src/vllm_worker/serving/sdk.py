@@ -61,7 +61,7 @@ def _log(logger: Any, message: object, message_level: str = "INFO", job_id: str 
 
 
 def parse_jobs(content: bytes) -> list[Any]:
-    """Leniently: what is wrong with one job's input must fail that job, and not lose its batch."""
+    """Parses leniently: what is wrong with one job's input must fail that job, and not lose its batch."""
     jobs = json.loads(content.decode(errors="surrogateescape"), parse_int=_bounded_int, strict=False)
     return jobs if isinstance(jobs, list) else [jobs]
 
@@ -88,7 +88,8 @@ class JobApi:
     async def keep_heartbeat(self) -> None:
         """Should the SDK's heartbeat process die, RunPod would give this worker's jobs to others as well."""
         heartbeat = rp_ping.Heartbeat()
-        if not (processes := multiprocessing.active_children()) and not heartbeat._process_started:
+        processes = multiprocessing.active_children()
+        if not processes and not heartbeat._process_started:
             return
         while processes and all(process.is_alive() for process in processes):
             await asyncio.sleep(_HEARTBEAT_CHECK_S)

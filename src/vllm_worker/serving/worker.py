@@ -27,7 +27,7 @@ _LAST_UPLOADS_S = 5
 
 
 def concurrency_for(facts: Facts) -> int:
-    """As many typical requests as the KV cache holds, within vLLM's batch."""
+    """Takes as many typical requests as the KV cache holds, within vLLM's batch."""
     if not (facts.generates and facts.kv_tokens):
         return _CONCURRENCY_WITHOUT_CACHE
     return max(min(_requests_held(facts), _MOST_CONCURRENCY), 4)

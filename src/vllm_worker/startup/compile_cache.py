@@ -58,7 +58,7 @@ class CompileCache:
 
     @property
     def is_shared(self) -> bool:
-        """Whether other workers use it too."""
+        """Says whether other workers use it too."""
         return bool(self.archive or (self.baked and self.baked.is_file()))
 
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
@@ -161,7 +161,7 @@ class CompileCache:
             self.abandon_draft()
 
     def abandon_draft(self) -> None:
-        """For an exit in the midst of `publish`."""
+        """Cleans up after an exit in the midst of `publish`."""
         if self._draft:
             with contextlib.suppress(OSError):
                 self._draft.unlink()

@@ -47,7 +47,7 @@ def _same(one: Failure, other: Failure) -> bool:
 
 
 def can_pass(failure: Failure) -> bool:
-    """Whether it can end with no change to the deployment, as when someone frees the disk."""
+    """Says whether it can end with no change to the deployment, as when someone frees the disk."""
     return failure.code in _CAN_PASS
 
 

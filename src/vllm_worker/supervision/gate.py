@@ -71,9 +71,10 @@ class Gate:
             for admitted in self._waiting.values():
                 admitted.set_exception(replace(self._refusal))  # a copy, or its traceback would grow with every job
             self._waiting.clear()
-        for ticket in self._next() if self._open and self._waiting else ():
-            self.inside.add(ticket)
-            self._waiting.pop(ticket).set_result(None)
+        if self._open and self._waiting:
+            for ticket in self._next():
+                self.inside.add(ticket)
+                self._waiting.pop(ticket).set_result(None)
 
     def _next(self) -> list[Ticket]:
         if self.is_isolating:

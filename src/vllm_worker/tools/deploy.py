@@ -95,7 +95,9 @@ def _show(requirements: Requirements, offer: Offer, endpoint: Endpoint, existing
     console.print(offers.settings_table(endpoint))
     console.print(f"\n{offers.summary(offer)} Prices are of {requirements.prices_as_of}; idle, it costs nothing.")
     notes = [*offers.estimate_lines(offer), *offer.plan.notes, *requirements.notes]
-    if existing and (dropped := sorted((existing.get("env") or {}).keys() - endpoint["env"].keys())):
+    old_variables = (existing or {}).get("env") or {}
+    dropped = sorted(old_variables.keys() - endpoint["env"].keys())
+    if dropped:
         notes.append(f"These variables of the endpoint will be removed: {', '.join(dropped)}.")
     if Path(endpoint["env"]["MODEL_NAME"]).is_dir():
         notes.append("MODEL_NAME is a folder here. The workers need it at that path, in the image or on the volume.")

@@ -35,14 +35,15 @@ def _read(file: str) -> str:
 
 
 def _diagnose_endpoint(typed: str) -> tuple[Failure | None, str]:
-    """Gives the first cause that a worker's log shows, and what to say if there is none."""
+    """Returns the first cause that a worker's log shows, and what to say if there is none."""
     from vllm_worker.tools.runpod_api import RunPodApi, endpoint_id
 
     endpoint = endpoint_id(typed)
     with RunPodApi() as api:
         workers = sorted(api.workers(endpoint), key=lambda worker: worker["status"] != "UNHEALTHY")
         for worker in workers:
-            if failure := diagnose_log(api.log(endpoint, worker["id"])):
+            failure = diagnose_log(api.log(endpoint, worker["id"]))
+            if failure:
                 return replace(failure, details=failure.details | {"worker": worker["id"]}), ""
     if not workers:
         return None, "The endpoint has no workers now, and so no logs. Send it a job, and try again."

@@ -46,7 +46,8 @@ def alternatives(setup: Setup, best: Offer, choose: Callable[[Setup], Offer]) ->
 def _is_better(offer: Offer, best: Offer) -> bool:
     if not (offer.serves and best.serves):
         return offer.serves
-    price, best_price = offer.usd_per_hour or 0, best.usd_per_hour or 0
+    price = offer.usd_per_hour or 0
+    best_price = best.usd_per_hour or 0
     is_faster = bool(offer.speed and best.speed and offer.speed.token_ms < _WORTH_SAYING * best.speed.token_ms)
     return price < _WORTH_SAYING * best_price or (price <= best_price and is_faster)
 
@@ -105,10 +106,12 @@ def _as_json(requirements: Requirements, found: list[Offer], best: Offer, others
 
 
 def _on_one(offer: Offer) -> Iterator[RenderableType]:
-    setup, plan = offer.setup, offer.plan
+    setup = offer.setup
+    plan = offer.plan
     yield from (report.headline(setup, plan), "", report.bar(plan, setup.hardware.total_bytes), report.LEGEND, "")
     yield from (*report.table(plan), *report.choices(plan), *plan.notes)
-    if failure := plan.failure:
+    failure = plan.failure
+    if failure:
         ways = [way["text"] for way in failure.details.get("ways_out", [])] or [failure.fix]
         yield from ("", f"{failure.code}: {failure.message}", *(f"  - {way}" for way in ways))
     elif offer.requests_held is not None:

@@ -21,7 +21,8 @@ from vllm_worker.startup.compile_cache import FOLDER
 def run_bake(args: Namespace) -> int:
     deployment = read_deployment(os.environ, shipped_schema(), baked=False)
     target = deployment.settings.baked_model_dir
-    if folder := getattr(args, "compile_cache", None):
+    folder = getattr(args, "compile_cache", None)
+    if folder:
         _take_in(Path(folder), target / FOLDER)
     # Not into BASE_PATH: a network volume mounted there would hide it.
     parts = find_parts(deployment, roots=[target]).all

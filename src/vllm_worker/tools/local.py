@@ -51,9 +51,12 @@ class Terminal:
     def show(self, line: bytes) -> None:
         try:
             entry: dict[str, Any] = json.loads(line)
-            level, message = entry["level"], entry["message"]
+            level = entry["level"]
+            message = entry["message"]
         except (ValueError, KeyError, TypeError):
-            entry, level, message = {"source": "worker"}, "ERROR", line.decode(errors="replace").rstrip()
+            entry = {"source": "worker"}
+            level = "ERROR"
+            message = line.decode(errors="replace").rstrip()
         if "total_bytes" in entry:
             self._show_download(entry["repo"], entry["done_bytes"], entry["total_bytes"])
         elif "phase" in entry:
@@ -70,7 +73,8 @@ class Terminal:
     def close(self) -> None:
         if self._progress:
             self._progress.stop()
-        self._progress, self._is_downloading = None, False
+        self._progress = None
+        self._is_downloading = False
 
     def _show_phase(self, text: str | None) -> None:
         self.close()
@@ -128,7 +132,8 @@ async def _serve(port: int, *, demo: bool, is_brief: bool) -> int:
         greeting = asyncio.create_task(_greet(endpoint.url, terminal, demo=demo))
         if brief:
             greeting.add_done_callback(lambda _: brief.now_serving())
-        while worker.stdout and (line := await worker.stdout.readline()):
+        assert worker.stdout
+        async for line in worker.stdout:
             async with terminal:
                 if brief:
                     brief.show(line)
@@ -146,7 +151,8 @@ async def _greet(url: str, terminal: asyncio.Lock, *, demo: bool) -> None:
     async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(total=None)) as session:
         async with session.get("/openai/v1/models") as response:
             reply = await response.json()
-        if error := reply.get("error"):
+        error = reply.get("error")
+        if error:
             print(f"\nEvery job will fail with {error['code']}: {error['message']}\nFix: {error['fix']}", flush=True)
             return
         sample, answer = await _first_served(session)

@@ -55,7 +55,8 @@ class Job:
         return self.status not in ("IN_QUEUE", "IN_PROGRESS")
 
     def read(self) -> list[Any]:
-        chunks, self.unread = self.unread, []
+        chunks = self.unread
+        self.unread = []
         return chunks
 
     def describe(self) -> dict[str, Any]:
@@ -69,7 +70,8 @@ class Board:
         self.jobs: dict[str, Job] = {}
         self.queue: deque[Job] = deque()
         self.to_stop: list[str] = []
-        self.queued, self.stopped = Signal(), Signal()
+        self.queued = Signal()
+        self.stopped = Signal()
         self.retried = 0
         self.worker_seen = False
 
@@ -84,7 +86,10 @@ class Board:
         return job
 
     def enqueue(self, job: Job) -> None:
-        job.status, job.outcome, job.unread, job.taken_s = "IN_QUEUE", {}, [], 0
+        job.status = "IN_QUEUE"
+        job.outcome = {}
+        job.unread = []
+        job.taken_s = 0
         self.queue.append(job)
         self.queued.notify()
 
@@ -103,7 +108,9 @@ class Board:
         elif status in ("CANCELLED", "TIMED_OUT"):
             self.to_stop.append(job.id)
             self.stopped.notify()
-        job.status, job.outcome, job.seen_s = status, outcome or {}, time.monotonic()
+        job.status = status
+        job.outcome = outcome or {}
+        job.seen_s = time.monotonic()
         job.changed.notify()
 
     def sweep(self) -> None:
@@ -143,7 +150,7 @@ class ClientApi:
         self._board = board
 
     def routes(self) -> list[web.RouteDef]:
-        """At the root, and under /v2/ENDPOINT as RunPod's own client builds them."""
+        """Each is served at the root, and under /v2/ENDPOINT as RunPod's own client builds them."""
         handlers = (
             ("POST", "/run", self._run),
             ("POST", "/runsync", self._runsync),
@@ -170,7 +177,8 @@ class ClientApi:
         return self._board.submit(body["input"], timeout_ms / 1000 if isinstance(timeout_ms, int | float) else 600)
 
     def _job(self, request: web.Request) -> Job:
-        if job := self._board.jobs.get(request.match_info["job"]):
+        job = self._board.jobs.get(request.match_info["job"])
+        if job:
             return job
         raise Failure(Code.INVALID_REQUEST, "There is no such job.", "Check the job's id.", http_status=404)
 
@@ -178,7 +186,8 @@ class ClientApi:
         return json_response((await self._submit(request)).describe())
 
     async def _runsync(self, request: web.Request) -> web.Response:
-        job, wait = await self._submit(request), request.query.get("wait", "")
+        job = await self._submit(request)
+        wait = request.query.get("wait", "")
         await job.changed.until(lambda: job.ended, (int(wait) if wait.isdecimal() else _RUNSYNC_WAIT_MS) / 1000)
         return json_response(job.describe())
 
@@ -191,7 +200,8 @@ class ClientApi:
         return json_response({"status": job.status, "stream": [{"output": chunk} for chunk in job.read()]})
 
     async def _cancel(self, request: web.Request) -> web.Response:
-        self._board.end(job := self._job(request), "CANCELLED")
+        job = self._job(request)
+        self._board.end(job, "CANCELLED")
         return json_response({"id": job.id, "status": job.status})
 
     async def _retry(self, request: web.Request) -> web.Response:
@@ -292,16 +302,20 @@ class WorkerApi:
         ]
 
     async def _take(self, request: web.Request) -> web.Response:
-        board, batch_size = self._board, request.query.get("batch_size")
+        board = self._board
+        batch_size = request.query.get("batch_size")
         board.worker_seen = True
         await board.queued.until(lambda: board.queue, _LONG_POLL_S)
         jobs = [{"id": job.id, "input": job.input} for job in board.take(int(batch_size or 1))]
-        return json_response(jobs if batch_size else jobs[0]) if jobs else web.Response(status=204)
+        if not jobs:
+            return web.Response(status=204)
+        return json_response(jobs if batch_size else jobs[0])
 
     async def _stop(self, request: web.Request) -> web.Response:
         board = self._board
         await board.stopped.until(lambda: board.to_stop, _LONG_POLL_S)
-        job_ids, board.to_stop = board.to_stop, []
+        job_ids = board.to_stop
+        board.to_stop = []
         return json_response({"jobsToStop": job_ids}) if job_ids else web.Response(status=204)
 
     async def _ping(self, request: web.Request) -> web.Response:
@@ -310,18 +324,22 @@ class WorkerApi:
         return json_response({})
 
     async def _stream(self, request: web.Request) -> web.Response:
-        if len(content := await request.read()) > _MAX_CHUNK_BYTES:
+        content = await request.read()
+        if len(content) > _MAX_CHUNK_BYTES:
             raise web.HTTPBadRequest
-        if job := self._running(request.match_info["job"]):
+        job = self._running(request.match_info["job"])
+        if job:
             job.unread.append(orjson.loads(content)["output"])
             job.changed.notify()
         return json_response({})
 
     async def _done(self, request: web.Request) -> web.Response:
-        if len(content := await request.read()) > _MAX_RESULT_BYTES:
+        content = await request.read()
+        if len(content) > _MAX_RESULT_BYTES:
             raise web.HTTPBadRequest
         body = orjson.loads(content)
-        if job := self._running(request.match_info["job"]):
+        job = self._running(request.match_info["job"])
+        if job:
             outcome = {key: body[key] for key in ("output", "error") if key in body}
             self._board.end(job, "FAILED" if "error" in body else "COMPLETED", outcome)
         return json_response({})
@@ -345,7 +363,7 @@ class Endpoint:
 
 @asynccontextmanager
 async def local_endpoint(port: int = 0, middlewares: Iterable[Middleware] = ()) -> AsyncIterator[Endpoint]:
-    """On loopback only: it checks no key. Tests and benchmarks add delays and faults through `middlewares`."""
+    """Binds loopback only, as it checks no key. Tests and benchmarks add delays and faults through `middlewares`."""
     board = Board()
     app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[*middlewares, _report_failures])
     app.add_routes([*WorkerApi(board).routes(), *ClientApi(board).routes()])

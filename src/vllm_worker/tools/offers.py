@@ -34,7 +34,8 @@ def to_json(offer: Offer) -> dict[str, Any]:
 
 
 def _speed_json(offer: Offer) -> dict[str, Any] | None:
-    if not (speed := offer.speed):
+    speed = offer.speed
+    if not speed:
         return None
     price = offer.usd_per_million_output_tokens
     return {
@@ -65,12 +66,14 @@ def table(offers: list[Offer], best: Offer) -> Table:
         name = offer.pool.id + (" *" if offer.pool.excluded else "")
         cells = [name, f"{offer.workers} x {offer.count}", _figure(offer.usd_per_hour, ".2f")]
         cells += [_figure(offer.requests_held, ","), *_speed_cells(offer, quickest_ms), _remark(offer, best)]
-        grid.add_row(*cells, style="bold green" if offer is best and best.serves else "" if offer.serves else "dim")
+        style = "bold green" if offer is best else ""
+        grid.add_row(*cells, style=style if offer.serves else "dim")
     return grid
 
 
 def _speed_cells(offer: Offer, quickest_ms: float) -> list[str]:
-    if not (speed := offer.speed):
+    speed = offer.speed
+    if not speed:
         return ["-", "-", "-", ""]
     bar = "#" * max(1, round(_BAR_WIDTH * quickest_ms / speed.token_ms))
     totals = [_figure(offer.output_tokens_per_s, ",.0f"), _figure(offer.usd_per_million_output_tokens, ".2f")]
@@ -92,7 +95,9 @@ def _figure(value: float | None, style: str) -> str:
 
 
 def _duration(ms: float) -> str:
-    return f"{ms / 1000:,.{2 if ms < 1000 else 1 if ms < 10_000 else 0}f} s"
+    if ms < 1000:
+        return f"{ms / 1000:.2f} s"
+    return f"{ms / 1000:.1f} s" if ms < 10_000 else f"{ms / 1000:,.0f} s"
 
 
 def summary(offer: Offer) -> str:
@@ -102,9 +107,11 @@ def summary(offer: Offer) -> str:
 
 
 def estimate_lines(offer: Offer) -> Iterator[str]:
-    if not (speed := offer.speed):
+    speed = offer.speed
+    if not speed:
         return
-    rate, price = 1000 / speed.token_ms, offer.usd_per_million_output_tokens
+    rate = 1000 / speed.token_ms
+    price = offer.usd_per_million_output_tokens
     yield (
         f"Estimate: {rate / RANGE_FACTOR:.0f} to {rate * RANGE_FACTOR:.0f} tokens/s for a user, "
         f"{offer.output_tokens_per_s:,.0f} in all, the first after {_duration(speed.first_token_ms)}"
@@ -119,8 +126,9 @@ def estimate_lines(offer: Offer) -> Iterator[str]:
 
 
 def settings_table(endpoint: Endpoint) -> Table:
-    """In the words of RunPod's console."""
-    gpu, workers = endpoint["gpu"], endpoint["workers"]
+    """Lists the settings in the words of RunPod's console."""
+    gpu = endpoint["gpu"]
+    workers = endpoint["workers"]
     variables = without_secrets(endpoint)["env"]
     rows = {
         "Image": endpoint.get("image"),

@@ -60,7 +60,8 @@ class Offer:
 
     @property
     def usd_per_million_output_tokens(self) -> float | None:
-        price, rate = self.usd_per_hour, self.output_tokens_per_s
+        price = self.usd_per_hour
+        rate = self.output_tokens_per_s
         return price / 3600 / rate * 1e6 if price and rate else None
 
     @property
@@ -81,7 +82,7 @@ class Offer:
 
 
 def with_enough_workers(one: Offer) -> Offer:
-    """The fewest that serve the load, else the fewest that hold it, else one."""
+    """Takes the fewest that serve the load, else the fewest that hold it, else one."""
     counts = range(1, min(one.load.users, _MOST_WORKERS) + 1)
     offers = [Offer(one.setup, one.plan, one.pool, one.load, workers) for workers in counts]
     holding = [offer for offer in offers if offer.holds_load]
@@ -89,10 +90,11 @@ def with_enough_workers(one: Offer) -> Offer:
 
 
 def offer_of(setup: Setup, pool: Pool, load: Load, counts: Sequence[int] = GPU_COUNTS) -> Offer:
-    """The best that this pool can do. Cards are excluded only where that saves money, as it makes workers scarcer."""
+    """Finds the pool's best offer. Cards are excluded only where that saves money, as it makes workers scarcer."""
     offers = []
     # With no load stated, callers take the pool's id as the whole answer.
-    for narrowed in [pool] if load == default_load(setup) else _narrowings(pool):
+    narrowings = [pool] if load == default_load(setup) else list(_narrowings(pool))
+    for narrowed in narrowings:
         for count in counts:
             there = setup.on(narrowed.hardware(count))
             offers.append(with_enough_workers(Offer(there, make_plan(there), narrowed, load)))
@@ -102,7 +104,7 @@ def offer_of(setup: Setup, pool: Pool, load: Load, counts: Sequence[int] = GPU_C
 
 
 def _narrowings(pool: Pool) -> Iterator[Pool]:
-    """The whole pool, then without its smallest cards, then without its slowest."""
+    """Yields the whole pool, then without its smallest cards, then without its slowest."""
     worst = pool.hardware()
     larger = [card for card in pool.cards if card.usable_gib > 1.05 * min(each.usable_gib for each in pool.cards)]
     slowest_gb_s = worst.rates.memory_gb_s if worst.rates else 0
@@ -111,7 +113,7 @@ def _narrowings(pool: Pool) -> Iterator[Pool]:
 
 
 def best_of(offers: Iterable[Offer]) -> Offer:
-    """The cheapest that serves, or at a close price one with fewer GPUs. Where none serves, the nearest miss."""
+    """Takes the cheapest that serves, or at a close price one with fewer GPUs. If none serves, the nearest will do."""
     offers = list(offers)
     serving = [offer for offer in offers if offer.serves]
     if not serving:
@@ -126,14 +128,15 @@ def _simplicity(offer: Offer) -> tuple[float, ...]:
 
 
 def _miss(offer: Offer) -> tuple[float, ...]:
-    verdict, speed = ("fits", "tight", "no_fit").index(offer.plan.verdict), offer.speed
+    verdict = ("fits", "tight", "no_fit").index(offer.plan.verdict)
+    speed = offer.speed
     if offer.holds_load and speed:
         return 0, speed.token_ms
     return 1, verdict, -(offer.output_tokens_per_s or 0), len(offer.pool.excluded), -offer.count
 
 
 def default_load(setup: Setup) -> Load:
-    """Scaled down for a model, or a MAX_MODEL_LEN, that is shorter."""
+    """The usual load is scaled down for a model, or a MAX_MODEL_LEN, that is shorter."""
     usual = Load()
     share = min(1, (longest_request(setup) or usual.tokens) / usual.tokens)
     return Load(1, max(1, int(usual.input_tokens * share)), max(1, int(usual.output_tokens * share)))

@@ -20,7 +20,8 @@ Json = dict[str, Any]
 _PAUSES_S = (0.5, 1, 2, 4, 8)
 _LONGEST_PAUSE_S = 60
 _LOOKS_AFTER_A_LOST_REPLY_S = (1, 2, 4)
-_QUIET_LOG_S, _LONGEST_LOG_S = 2, 10  # a log's stream never ends
+_QUIET_LOG_S = 2
+_LONGEST_LOG_S = 10  # a log's stream never ends
 _LOG_LINES = 5000
 
 
@@ -29,7 +30,7 @@ class _UnansweredError(Exception):
 
 
 def endpoint_id(typed: str) -> str:
-    """From the id, or from a URL of the endpoint or of its page in the console."""
+    """Takes the id, or a URL of the endpoint or of its page in the console."""
     text = unquote(typed)
     found = re.search(r"(?:/v2/|/endpoint/|^)([\w-]+)(?:[/?#]|$)", text) or re.search(r"//([\w-]+)\.api\.", text)
     if not found:
@@ -80,13 +81,15 @@ class RunPodApi:
                 return self._send("POST", "/serverless", json=endpoint)
             for pause_s in _LOOKS_AFTER_A_LOST_REPLY_S:
                 time.sleep(pause_s)
-                if created := self.endpoint_named(endpoint["name"]):
+                created = self.endpoint_named(endpoint["name"])
+                if created:
                     return created
         raise _unavailable("no endpoint was made")
 
     def log(self, endpoint: str, worker: str) -> str:
-        """The container's lines. A worker that has just gone has none."""
-        path, query = f"/serverless/{endpoint}/workers/{worker}/logs", {"tail": _LOG_LINES}
+        """Returns the container's lines. A worker that has just gone has none."""
+        path = f"/serverless/{endpoint}/workers/{worker}/logs"
+        query = {"tail": _LOG_LINES}
         for pause_s in _PAUSES_S:
             with contextlib.suppress(httpx2.TransportError):
                 timeout = httpx2.Timeout(60, read=_QUIET_LOG_S)
@@ -115,7 +118,7 @@ class RunPodApi:
             query = {"cursor": cursor}
 
     def _ask(self, method: str, path: str, **request: Any) -> Json:
-        """For what is safe to repeat."""
+        """Retries, so it is only for requests that are safe to repeat."""
         for pause_s in _PAUSES_S:
             try:
                 return self._send(method, path, **request)
@@ -141,7 +144,8 @@ def _body(response: httpx2.Response) -> Json:
     if response.is_client_error:
         raise _refusal(response)
     with contextlib.suppress(ValueError):
-        if response.is_success and isinstance(body := response.json(), dict):
+        body = response.json()
+        if response.is_success and isinstance(body, dict):
             return body
     raise _UnansweredError(f"HTTP {response.status_code}")
 

@@ -97,7 +97,7 @@ class CheckError(Exception):
 
 
 def base_url(typed: str) -> str:
-    """From an endpoint's id, or from any of its URLs."""
+    """Takes an endpoint's id, or any of its URLs."""
     url = re.sub(r"/(run|runsync|health|openai(/v1.*)?|v1(/.*)?)$", "", unquote(typed).rstrip("/"))
     if "://" in url:
         return url
@@ -112,7 +112,7 @@ def run(args: Namespace) -> int:
 
 
 async def smoke(url: str, key: str, timeout_s: float) -> Sample | None:
-    """Gives the sample of the endpoint's task, or None if a check fails."""
+    """Returns the sample of the endpoint's task, or None if a check fails."""
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=None)) as session:
         endpoint = _Endpoint(session, url)
@@ -129,7 +129,8 @@ async def smoke(url: str, key: str, timeout_s: float) -> Sample | None:
 
 class _Endpoint:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
-        self._session, self._url = session, url
+        self._session = session
+        self._url = url
         self.has_queue = True
         self.sample = TEXT
 

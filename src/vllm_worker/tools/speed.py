@@ -10,7 +10,8 @@ from vllm_worker.plan.setup import Parallel, Setup
 from vllm_worker.plan.verdict import Plan
 
 RANGE_FACTOR = 1.35  # to either side of an estimate
-_FP8_CAPABILITY, _FP4_CAPABILITY = 8.9, 10.0
+_FP8_CAPABILITY = 8.9
+_FP4_CAPABILITY = 10.0
 _NVLINK_GB_S = 100  # no PCIe slot is as fast
 
 
@@ -28,7 +29,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Speed:
-    """Of one worker."""
+    """The speed of one worker."""
 
     token_ms: float
     first_token_ms: float  # with the wait in the queue
@@ -60,7 +61,7 @@ FITTED = Constants()
 
 
 def requests_held(plan: Plan, load: Load) -> int | None:
-    """At their full length. None where the cache is not understood, or the model has none."""
+    """Counts requests at their full length. Returns None if the cache is not understood, or there is none."""
     request_bytes = plan.budget.kv_layout.request_bytes(load.tokens)
     if plan.failure:
         return 0
@@ -76,8 +77,9 @@ def requests_at_once(setup: Setup, plan: Plan, load: Load) -> int:
 
 
 def estimate_speed(setup: Setup, plan: Plan, load: Load, constants: Constants = FITTED) -> Speed | None:
-    """None for a card whose rates are not known, and for a model that does not start or generates nothing."""
-    shape, rates = setup.metadata.checkpoint.shape, setup.hardware.rates
+    """Returns None for a card whose rates are not known, and for a model that does not start or generates nothing."""
+    shape = setup.metadata.checkpoint.shape
+    rates = setup.hardware.rates
     if plan.failure or not (shape and shape.caches and rates):
         return None
     steps = _Steps(setup, plan, shape, rates, constants)
@@ -106,7 +108,8 @@ class _Steps:
         return Parallel.of(self.plan.options)
 
     def decode_ms(self, batch: float, context: int) -> float:
-        shape, constants = self.shape, self.constants
+        shape = self.shape
+        constants = self.constants
         cache_bytes = batch * self.plan.budget.kv_layout.request_bytes(context, at_least=True)
         read_bytes = self._weight_bytes(batch) / constants.weight_read_share + cache_bytes / constants.cache_read_share
         read_ms = self.parallel.pipeline * read_bytes / self.rates.memory_gb_s / 1e6
@@ -134,8 +137,9 @@ class _Steps:
         return self._matrices_ms(tokens) + attention_ms + self._sending_ms(tokens)
 
     def _weight_bytes(self, batch: float) -> float:
-        """Of one GPU. A step looks up rows of the embedding, and reads only the experts that its tokens choose."""
-        shape, checkpoint = self.shape, self.setup.metadata.checkpoint
+        """Counts what one GPU reads in a step: rows of the embedding, and only the experts that the tokens choose."""
+        shape = self.shape
+        checkpoint = self.setup.metadata.checkpoint
         gpus = self.parallel.tensor * self.parallel.pipeline
         table = shape.vocab * shape.hidden
         table_bytes = 2 * table / gpus
@@ -158,9 +162,10 @@ class _Steps:
         return online_bits or (checkpoint.quantization and checkpoint.quantization.bits) or 16
 
     def _matrices_ms(self, tokens: float) -> float:
-        shape, capability = self.shape, self.setup.hardware.capability
+        shape = self.shape
+        capability = self.setup.hardware.capability
         idle = shape.expert_parameters * (1 - shape.active_experts / max(1, shape.experts))
-        active = max(1, shape.parameters - idle - shape.vocab * shape.hidden * (1 if shape.tied_head else 2))
+        active = max(1, shape.parameters - idle - shape.embedding_parameters)
         method = precision(self.setup.metadata.checkpoint, self.plan.options, self.setup.hardware).method or ""
         gain = 1
         if self._bits() == 8 and capability >= _FP8_CAPABILITY:
@@ -179,7 +184,8 @@ class _Steps:
         return 2 * self.shape.layers * (self.parallel.tensor.bit_length() - 1) * hop_ms
 
     def _sending_ms(self, tokens: float) -> float:
-        gpus, link_gb_s = self.parallel.tensor, self.rates.link_gb_s
+        gpus = self.parallel.tensor
+        link_gb_s = self.rates.link_gb_s
         sent_bytes = 2 * self.shape.layers * tokens * 2 * self.shape.hidden * 2 * (gpus - 1) / gpus
         share = self.constants.nvlink_share if link_gb_s > _NVLINK_GB_S else self.constants.pcie_share
         return sent_bytes / (link_gb_s * 1e6 * share)
