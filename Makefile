@@ -10,7 +10,7 @@ UV := $(if $(PIP_INDEX_URL),UV_DEFAULT_INDEX="$$PIP_INDEX_URL") $(BIN)/uv
 
 APT := $(if $(filter 0,$(shell id -u)),,sudo) sh -c 'apt-get update -qq && apt-get install -qq "$$0"'
 
-.PHONY: run test test-plain test-cuda test-next test-next-cuda test-next-cpu lint setup generate images lock test-clients
+.PHONY: run test test-plain test-cuda test-next test-next-cuda test-next-cpu try-next lint setup generate images lock test-clients
 
 run: setup
 	@MODEL_NAME="$(MODEL_NAME)" exec $(BIN)/vllm-worker local --port $(PORT) --demo $(if $(VERBOSE),--verbose)
@@ -37,6 +37,10 @@ test-next: test-next-cuda test-next-cpu
 
 test-next-cuda: .venv/installed .venv-next/vllm-$(NEXT_VLLM)
 	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib tests/next
+
+# For a release that no image has yet. It leaves out the tests of what `make images` writes.
+try-next: .venv/installed .venv-next/vllm-$(NEXT_VLLM)
+	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib tests/next -k 'not fit_and_deploy and not recipe'
 
 test-next-cpu: setup .venv-next/vllm-$(NEXT_VLLM)
 	$(BIN)/python -m tests.next.cpu_engine $(NEXT_VLLM) .venv-next/cpu

@@ -98,6 +98,8 @@ class EngineAlone:
 async def worker(command, settings, verbose):
     async with rig.behind_endpoint(command, settings, verbose=verbose) as run:
         contestant = BehindTheQueue(run)
+        await contestant.per_second(1, 1, False)
+        contestant.ready_after_s = time.monotonic() - run.began_s
         await contestant.per_second(WARM_UP, 8, True)
         yield contestant
 

@@ -1,5 +1,5 @@
-# The tag v1.2.3 publishes ghcr.io/OWNER/REPO:v1.2.3 and :v1.2.3-cu129. There is no "latest": an endpoint that
-# followed it would change vLLM, and with that its memory needs, unasked.
+# The tag v1.2.3 publishes ghcr.io/OWNER/REPO:v1.2.3, :v1.2.3-cu129, and :v1.2.3-vllmX.Y with the newest vLLM.
+# There is no "latest": an endpoint that followed it would change vLLM, and with that its memory needs, unasked.
 name: publish
 
 on:
@@ -20,8 +20,9 @@ jobs:
       contents: read
       packages: write
     strategy:
+      fail-fast: false
       matrix:
-        cuda_suffix: ["", "-cu129"]
+        variant: [default, cu129, next]
     steps:
       - uses: actions/checkout@v4
       - name: Check that the tag is the package's version
@@ -35,8 +36,14 @@ jobs:
           password: ${{ secrets.GITHUB_TOKEN }}
       - name: Build and push
         env:
-          CUDA_SUFFIX: ${{ matrix.cuda_suffix }}
+          VARIANT: ${{ matrix.variant }}
         run: |
-          image="ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME}${CUDA_SUFFIX}"
-          docker build --build-arg CUDA_SUFFIX="$CUDA_SUFFIX" --tag "$image" .
+          next=$(jq --raw-output .vllm src/vllm_worker/config/image_next.json)
+          case "$VARIANT" in
+            default) suffix=""; arguments=() ;;
+            cu129) suffix=-cu129; arguments=(--build-arg CUDA_SUFFIX=-cu129) ;;
+            next) suffix="-vllm${next%.*}"; arguments=(--build-arg "VLLM_VERSION=v$next") ;;
+          esac
+          image="ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME}${suffix}"
+          docker build "${arguments[@]}" --tag "$image" .
           docker push "$image"
