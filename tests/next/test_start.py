@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.cuda.checkpoints import DENSE, write_checkpoint
-from tests.cuda.test_worker import EAGER, planned_and_measured_gib, wait_for
+from tests.cuda.test_worker import EAGER, planned_and_measured_gib, wait_for, wait_for_the_second_engine
 from tests.support import CUDA_FEATURES
 from tests.support.endpoint import completion, deployed
 from tests.support.processes import run
@@ -39,7 +39,7 @@ def test_it_starts_and_survives_a_kernel_fault(on_gpu, entrypoint, varied, tmp_p
         (tmp_path / "fault").touch()
         failure = endpoint.failure(completion())
         assert (failure["code"], failure["retryable"]) == ("gpu_fault", True)
-        wait_for(endpoint, "Ready again")
+        wait_for_the_second_engine(endpoint)
 
 
 def test_the_plan_agrees_with_torchs_allocations(on_gpu, entrypoint, smollm2_folder, tmp_path):

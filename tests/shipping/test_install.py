@@ -53,6 +53,7 @@ def test_fit_works_with_no_engine(install, tmp_path, source):
     assert json.loads(run(command, "fit", ".", "--gpu", "4090", "--json"))["verdict"] == "fits"
 
 
+@pytest.mark.timeout(900)  # it writes and deletes 3 GB
 def test_after_install_engine_the_local_endpoint_answers(install, smollm2_folder):
     command = install(from_wheel)
     assert "The engine is ready" in run(command, "install-engine", "--device", "cpu")

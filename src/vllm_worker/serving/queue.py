@@ -40,7 +40,7 @@ class Slots:
         """About as many slots will come free while a poll is on its way. With long jobs, that is none."""
         since_s = now_s - _ROUND_TRIPS_REMEMBERED * round_trip_s
         lately = len(self._answers_s) - bisect.bisect(self._answers_s, since_s)
-        return lately // _ROUND_TRIPS_REMEMBERED
+        return round(lately / _ROUND_TRIPS_REMEMBERED)
 
     def add(self, job: Hashable) -> asyncio.Event:
         """The event is set when the job may run."""

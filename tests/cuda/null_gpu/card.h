@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define MIB (1LL << 20)
@@ -32,6 +33,10 @@ static int setting(const char *variable, int otherwise) {
 }
 
 static int shared_bytes_per_block(void) { return card().major == 9 ? 232448 : 101376; }
+
+static void *untouched_pages(size_t bytes) {
+  return mmap(0, bytes ?: 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+}
 
 static void *new_handle(void) {
   static long last = 0x1000;

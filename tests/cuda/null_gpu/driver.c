@@ -2,6 +2,7 @@
 #include "card.h"
 #include <dlfcn.h>
 
+#define OUT_OF_MEMORY 2
 #define NOT_INITIALIZED 3
 #define NOT_SUPPORTED 801
 
@@ -76,6 +77,21 @@ int cuPointerGetAttribute(uint64_t *value, int attribute, uint64_t pointer) {
   enum { DEVICE_POINTER = 3 };
   if (attribute == DEVICE_POINTER) *value = pointer;
   return SUCCESS;
+}
+
+/* Virtual memory, in which vLLM grows its KV cache from 0.35 on */
+
+long long used_bytes;
+
+int cuMemGetAllocationGranularity(size_t *bytes) { *bytes = 2 * MIB; return SUCCESS; }
+int cuMemAddressReserve(void **start, size_t bytes) { *start = untouched_pages(bytes); return SUCCESS; }
+int cuMemAddressFree(void *start, size_t bytes) { return munmap(start, bytes); }
+int cuMemMap(void *start, size_t bytes) { used_bytes += bytes; return SUCCESS; }
+int cuMemUnmap(void *start, size_t bytes) { used_bytes -= bytes; return SUCCESS; }
+
+int cuMemCreate(void **handle, size_t bytes) {
+  *handle = new_handle();
+  return used_bytes + (long long)bytes > card().bytes ? OUT_OF_MEMORY : SUCCESS;
 }
 
 GIVES_HANDLE(cuModuleLoad)

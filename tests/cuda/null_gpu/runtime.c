@@ -1,7 +1,6 @@
 /* The CUDA runtime, cuBLAS and NCCL, for LD_PRELOAD. Device memory is counted host memory, and kernels do nothing. */
 #include "card.h"
 #include <pthread.h>
-#include <sys/mman.h>
 
 #include "driver_types.h"
 
@@ -94,14 +93,10 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
 /* Memory */
 
 static struct { void *start; size_t bytes; } blocks[MOST_BLOCKS];
-static long long used_bytes;
+extern long long used_bytes; /* the driver's, as it maps memory too */
 static pthread_mutex_t blocks_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static long long free_bytes(void) { return card().bytes - used_bytes - CONTEXT_BYTES; }
-
-static void *untouched_pages(size_t bytes) {
-  return mmap(0, bytes ?: 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-}
 
 static int block_at(void *start) {
   int index = 0;
