@@ -133,7 +133,8 @@ def test_a_dead_workers_partial_file_takes_no_room_and_a_live_ones_stays(hub, fe
             worker.kill()
 
     def small_disk(path):
-        return SimpleNamespace(free=len(LARGE[WEIGHTS]) + 2**17 - (partial.stat().st_size if partial.exists() else 0))
+        free = len(LARGE[WEIGHTS]) + 2**17 - (partial.stat().st_size if partial.exists() else 0)
+        return SimpleNamespace(total=2**30, free=free)
 
     monkeypatch.setattr(shutil, "disk_usage", small_disk)
     assert (fetch() / WEIGHTS).read_bytes() == LARGE[WEIGHTS]

@@ -1,17 +1,22 @@
 """Finding and downloading, with the real Hub client."""
 
+import errno
+import hashlib
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 from huggingface_hub import constants
 
 from tests.support.hub import COMMIT, Hub, Repo
 from tests.support.models import repo_files, safetensors
 from vllm_worker.failures import Failure
+from vllm_worker.model import cache as copies
 from vllm_worker.model.download import Downloader
+from vllm_worker.supervision.blame import Whose, of_a_failed_start
 
 WEIGHTS = "model.safetensors"
 LARGE = {WEIGHTS: safetensors({"w": ("BF16", [2**21])}, bytes(range(251)))}
@@ -137,7 +142,7 @@ def test_a_copy_that_lacks_a_shard_is_completed(hub, fetch):
 
 
 def test_a_download_larger_than_the_disk_is_refused_first(hub, find, cache, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2**20))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=2**30, free=2**20))
     hub.repos["org/model"] = Repo(repo_files(**LARGE))
     assert failure_of(lambda: Downloader([cache], 30).check_space(find().all)).code == "disk_full"
     assert hub.weight_bytes_sent(WEIGHTS) == 0
@@ -150,3 +155,43 @@ def test_one_gguf_file_is_chosen_or_the_choices_are_listed(hub, find):
     assert "Set TOKENIZER_NAME" in failure_of(find, GGUF_FILE="q4_k_m").fix
     assert find(GGUF_FILE="q4_k_m", TOKENIZER_NAME="org/base").model.weight_files == names[:1]
     assert find(GGUF_FILE="Q8_0", TOKENIZER_NAME="org/base").model.weight_files == names[1:3]
+
+
+def test_a_downloader_that_was_frozen_with_the_lock_is_passed_and_its_file_is_swept(hub, fetch, cache, monkeypatch):
+    monkeypatch.setattr(copies, "FROZEN_AFTER_S", 0.2)
+    hub.repos["org/model"] = Repo(repo_files(**LARGE))
+    blob = hashlib.sha256(LARGE[WEIGHTS]).hexdigest()
+    partial = cache / f"models--org--model/blobs/{blob}.frozen.incomplete"
+    partial.parent.mkdir(parents=True)
+    partial.write_bytes(b"a")
+    with FileLock(cache / f".locks/models--org--model/{blob}.lock"):
+        assert (fetch() / WEIGHTS).read_bytes() == LARGE[WEIGHTS]
+    assert not partial.exists()
+
+
+@pytest.mark.parametrize("is_offline", ["0", "1"])
+def test_a_cached_model_with_no_ref_is_its_one_snapshot(hub, fetch, find, cache, is_offline):
+    hub.repos["org/model"] = Repo(repo_files())
+    snapshot = fetch()
+    for folder in ("refs", "vllm-worker"):
+        shutil.rmtree(cache / "models--org--model" / folder)
+    assert [find(HF_HUB_OFFLINE=is_offline).model.source.path for _ in range(2)] == [snapshot] * 2
+
+
+def test_a_commit_that_another_endpoint_pinned_is_not_taken_for_main(hub, fetch):
+    hub.repos["org/model"] = Repo(repo_files())
+    fetch(MODEL_REVISION=COMMIT)
+    assert failure_of(fetch, HF_HUB_OFFLINE="1").code == "model_not_found"
+
+
+@pytest.mark.parametrize("call", ["pathlib.Path.open", "os.scandir"])
+def test_an_io_error_of_the_volume_is_not_the_models_fault(hub, fetch, find, monkeypatch, call):
+    def fail(*args, **kwargs):
+        raise OSError(errno.EIO, "Input/output error")
+
+    hub.repos["org/model"] = Repo(repo_files())
+    folder = fetch()
+    with monkeypatch.context() as patched:
+        patched.setattr(call, fail)
+        failure = failure_of(find, MODEL_NAME=str(folder))
+    assert (of_a_failed_start([failure])[0], failure.retryable) == (Whose.EITHER, True)

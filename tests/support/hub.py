@@ -33,6 +33,7 @@ class Hub:
         self.mishaps = []  # for the next downloads of weights: "cut", "stall" or "garble"
         self.held = set()  # files whose downloads wait until they are taken out
         self.limited_until_s = 0
+        self.xet = None  # how Xet's server answers for the weights: "right", "garble" or a status
 
     def weight_bytes_sent(self, name):
         """Past the header."""
@@ -45,6 +46,8 @@ class Hub:
             return web.Response(status=self.statuses.pop(0))
         if (wait_s := self.limited_until_s - time.monotonic()) > 0:
             return web.Response(status=429, headers={"RateLimit": f'"api";r=0;t={math.ceil(wait_s)}'})
+        if request.path.startswith("/xet/"):
+            return self._through_xet(request)
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", request.path)
         match = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", request.path)
         repo_id = match and next((name for name in self.repos if name.lower() == match[1].lower()), None)
@@ -62,10 +65,40 @@ class Hub:
             return _error(403 if offered else 401, "GatedRepo")
         return await self._send(request, match[3], repo.files[match[3]])
 
+    def _through_xet(self, request):
+        """A file is one xorb of uncompressed chunks, and both go by its SHA-256."""
+        *_, kind, digest = request.path.split("/")
+        if digest == "token":
+            token = {"casUrl": f"{self.url}/xet", "accessToken": "t", "exp": int(time.time()) + 3600}
+            headers = {"X-Xet-Cas-Url": token["casUrl"], "X-Xet-Access-Token": "t"}
+            return web.json_response(token, headers=headers | {"X-Xet-Token-Expiration": str(token["exp"])})
+        if isinstance(self.xet, int):
+            return web.Response(status=self.xet)
+        files = {hashlib.sha256(each).hexdigest(): each for repo in self.repos.values() for each in repo.files.values()}
+        if digest not in files or "/v2/" in request.path:
+            return web.Response(status=404)
+        content = _garbled(files[digest]) if self.xet == "garble" else files[digest]
+        chunks = [content[start : start + 2**16] for start in range(0, len(content), 2**16)]
+        xorb = b"".join((b"\0" + len(chunk).to_bytes(3, "little")) * 2 + chunk for chunk in chunks)
+        if kind == "xorbs":
+            return web.Response(body=xorb, status=206)
+        span = {"start": 0, "end": len(chunks)}
+        place = {
+            "range": span,
+            "url": f"{self.url}/xet/xorbs/{digest}",
+            "url_range": {"start": 0, "end": len(xorb) - 1},
+        }
+        if not request.headers.get("Range", "bytes=0-").startswith("bytes=0-"):
+            return web.Response(status=416)
+        term = {"hash": digest, "unpacked_length": len(content), "range": span}
+        return web.json_response({"offset_into_first_range": 0, "terms": [term], "fetch_info": {digest: [place]}})
+
     async def _send(self, request, name, content):
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", "bytes=0-"))
         first, end = int(span[1]), min(len(content), int(span[2] or len(content)) + 1)
         headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        if self.xet and name.endswith(".safetensors"):
+            headers |= {"X-Xet-Hash": headers["ETag"].strip('"'), "X-Xet-Refresh-Route": f"{self.url}/xet/token"}
         response = web.StreamResponse(status=206 if "Range" in request.headers else 200, headers=headers)
         response.content_length = end - first
         await response.prepare(request)
@@ -75,7 +108,7 @@ class Hub:
             await asyncio.sleep(0.02)
         mishap = self.mishaps.pop(0) if self.mishaps and name.endswith(".safetensors") and not span[2] else None
         if mishap == "garble":
-            content, mishap = content[:-1] + bytes([content[-1] ^ 1]), None
+            content, mishap = _garbled(content), None
         end = (first + end) // 2 if mishap else end
         await response.write(content[first:end])
         self.sent.append((name, first, end))
@@ -83,6 +116,10 @@ class Hub:
             await asyncio.sleep(0.2 if mishap == "cut" else 3600)
             request.transport.close()
         return response
+
+
+def _garbled(content):
+    return content[:-1] + bytes([content[-1] ^ 1])
 
 
 def _error(status, code):

@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import tempfile
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -45,9 +46,20 @@ def first_writable(roots: list[Path]) -> Path | None:
     for root in roots:
         with contextlib.suppress(OSError):
             root.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=root):
-                return root
+            _try_to_place_a_file(root)
+            return root
     return None
+
+
+def _try_to_place_a_file(root: Path) -> None:
+    """The Hub's client needs either renames or symbolic links."""
+    with tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as folder:
+        file = Path(folder, "file")
+        file.touch()
+        try:
+            file.rename(Path(folder, "renamed"))
+        except OSError:
+            Path(folder, "link").symlink_to(file)
 
 
 def repo_folder(repo_id: str) -> str:
@@ -70,7 +82,9 @@ def revision_folders(repo: Path, revision: str | None) -> list[Path]:
         return [path for path in present if path.name == ref.read_text(errors="replace").strip()]
     if revision and re.fullmatch(r"[0-9a-fA-F]{7,40}", revision):
         return [path for path in present if path.name.startswith(revision.lower())]
-    return []
+    # RunPod's cached models can lack the ref. A snapshot that has another ref or a record was asked for by name.
+    is_unnamed = len(present) == 1 and not any(repo.glob("refs/*")) and not _record_path(present[0]).exists()
+    return present if is_unnamed and revision in (None, "main") else []
 
 
 def write_ref(repo: Path, revision: str | None, commit: str) -> None:
@@ -84,7 +98,7 @@ def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{os.urandom(6).hex()}")
     draft.write_text(text)
-    draft.replace(path)
+    shutil.move(draft, path, shutil.copyfile)  # which copies on a volume that cannot rename
 
 
 SMALL_FILE_BYTES = 64 * MIB  # hashed in less time than vLLM's imports take
@@ -147,14 +161,16 @@ def _file_bytes(file: Path) -> int:
 
 
 _WATCH_S = 1  # some network volumes grant every lock, so a file must also stand still
+_LONG_FROZEN_S = 600
+FROZEN_AFTER_S = 20
 
 
 def remove_abandoned(root: Path) -> None:
     """Removes the unfinished files of killed workers from every repo under the root, as they all take its room."""
-    unlocked = {file: size_bytes(file) for file in root.glob("models--*/blobs/*.incomplete") if not _is_locked(file)}
-    if unlocked:
+    unwanted = {file: size_bytes(file) for file in root.glob("models--*/blobs/*.incomplete") if not _is_wanted(file)}
+    if unwanted:
         time.sleep(_WATCH_S)
-    for file, earlier_bytes in unlocked.items():
+    for file, earlier_bytes in unwanted.items():
         if size_bytes(file) == earlier_bytes:
             with contextlib.suppress(OSError):
                 file.unlink()
@@ -175,14 +191,41 @@ def size_bytes(file: Path) -> int:
         return 0
 
 
-def _is_locked(file: Path) -> bool:
+def _is_wanted(file: Path) -> bool:
     """The Hub client holds this lock while it writes, and the kernel frees that of a dead process."""
     repo = file.parents[1]
     blob_name = file.name.partition(".")[0]
+    idle_s = 0.0
     try:
-        with FileLock(repo.parent / ".locks" / repo.name / f"{blob_name}.lock", blocking=False):
+        idle_s = time.time() - file.stat().st_mtime
+        if file.with_name(blob_name).exists() or idle_s > _LONG_FROZEN_S:
+            return False
+        with FileLock(repo.parent / ".locks" / repo.name / f"{blob_name}.lock", blocking=False, fallback_to_soft=False):
             return False
     except Timeout:
         return True
-    except (OSError, NotImplementedError):
-        return False
+    except (OSError, NotImplementedError):  # a volume without locks
+        return idle_s < FROZEN_AFTER_S
+
+
+@contextlib.contextmanager
+def turn_to_download(lock_file: str) -> Iterator[None]:
+    """Stands in for the Hub client's lock, which only spares a second download, and has no time limit."""
+    locks = Path(lock_file).parent
+    blobs = locks.parents[1] / locks.name / "blobs"
+    lock = FileLock(lock_file, timeout=FROZEN_AFTER_S, mode=0o664, fallback_to_soft=False)
+    seen_bytes = None
+    with contextlib.suppress(OSError, NotImplementedError):  # a volume without locks
+        while not lock.is_locked and seen_bytes != bytes_in(blobs):  # FlashBoot may have frozen the holder
+            seen_bytes = bytes_in(blobs)
+            with contextlib.suppress(Timeout):
+                lock.acquire()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            lock.release()
+
+
+def bytes_in(folder: Path) -> int:
+    return sum(map(size_bytes, folder.glob("*")))

@@ -91,8 +91,9 @@ class Downloader:
         for root in {self._root(part) for part in remote}:
             cache.remove_abandoned(root)
             needed = sum(_Copy.of(part, root).missing_bytes() for part in remote if self._root(part) == root)
-            free = shutil.disk_usage(root).free
-            if needed > free:
+            disk = shutil.disk_usage(root)
+            free = disk.free
+            if disk.total and needed > free:  # some mounts report no size at all
                 raise Failure(
                     Code.DISK_FULL,
                     f"The download needs {gib(needed)} GiB, but {root} has {gib(free)} GiB free.",
@@ -117,22 +118,22 @@ class Downloader:
         copy = _Copy.of(part, self._root(part))
         missing_bytes = copy.missing_bytes()
         self.fetched_bytes += missing_bytes
-        with_xet = bool(missing_bytes and part.weight_files) and copy.repo.comes_through_xet(part.weight_files[0])
         pool = ThreadPoolExecutor(_PARALLEL_FILES)
 
         def fetch(names: list[str], *, hashing: bool) -> None:
-            self._watch({pool.submit(copy.fetch, name, with_xet) for name in names}, copy, missing_bytes, hashing)
+            self._watch({pool.submit(copy.fetch, name) for name in names}, copy, missing_bytes, hashing)
 
         try:
             # Small files first: to earlier releases, a copy is complete once its weights are there.
             fetch([name for name in part.files if name not in part.weight_files], hashing=False)
             before_weights()
-            fetch(part.weight_files, hashing=not with_xet)
+            fetch(part.weight_files, hashing=True)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             copy.running_hashes.close()
         cache.record(copy.snapshot, copy.repo.files, checked=part.files)
         cache.write_ref(copy.folder, copy.repo.reference.revision, copy.repo.commit)
+        cache.remove_abandoned(copy.folder.parent)
         return copy.snapshot
 
     def _watch(self, pending: set[Future[None]], copy: "_Copy", total_bytes: int, hashing: bool) -> None:
@@ -193,7 +194,7 @@ class _Copy:
         return self.folder / "snapshots" / self.repo.commit
 
     def bytes_on_disk(self) -> int:
-        return sum(map(cache.size_bytes, self.folder.glob("blobs/*")))
+        return cache.bytes_in(self.folder / "blobs")
 
     def missing_bytes(self) -> int:
         """What another worker has under way is on the disk already. A mirror is asked for the weights' sizes only."""
@@ -201,14 +202,15 @@ class _Copy:
         sizes = (self.repo.size_bytes(n) if n in self.part.weight_files else self.repo.sizes[n] or 0 for n in missing)
         return max(0, sum(sizes) - cache.bytes_under_way(self.folder))
 
-    def fetch(self, name: str, with_xet: bool) -> None:
+    def fetch(self, name: str) -> None:
         file = self.snapshot / name
-        was_there = file.exists()
-        for _ in range(_FETCHES_OF_A_BAD_FILE + was_there):
+        for _ in range(_FETCHES_OF_A_BAD_FILE + file.exists()):
+            was_there = file.exists()
             self.repo.fetch(name, self.folder.parent)
-            is_vouched_for = with_xet and not was_there and file.stat().st_size > cache.SMALL_FILE_BYTES
-            if is_vouched_for or self._is_right(name):
+            if self._is_right(name):
                 return
+            if not was_there:
+                self.repo.give_up_xet()
             log.warning("%s of %s does not match the Hub's hash, and is fetched again.", quoted(name), self.repo.label)
             for path in (file.resolve(), file):
                 path.unlink(missing_ok=True)

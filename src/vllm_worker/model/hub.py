@@ -4,6 +4,7 @@ import errno
 import logging
 import random
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,11 +12,12 @@ from typing import TypeVar
 
 import httpx2
 import huggingface_hub as hub
-from huggingface_hub import constants, errors, utils
+from huggingface_hub import constants, errors, file_download, utils
 
 from vllm_worker.config.references import Reference
 from vllm_worker.failures import Code, Failure, quoted
 from vllm_worker.logs import log
+from vllm_worker.model import cache
 
 T = TypeVar("T")
 
@@ -30,6 +32,7 @@ for noisy in ("huggingface_hub", "httpx2"):  # they would log every URL, signed 
     logging.getLogger(noisy).setLevel(logging.ERROR)
 # A cut connection loses the chunk in hand, and progress shows only whole chunks. The default is 10 MiB.
 constants.DOWNLOAD_CHUNK_SIZE = 2**19
+file_download.WeakFileLock = cache.turn_to_download  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -113,19 +116,30 @@ class Repo:
             self._reads[name, start, length] = self._call(get)
         return self._reads.get((name, start, length), b"")
 
-    def comes_through_xet(self, name: str) -> bool:
-        """Xet checks what it delivers. Plain HTTP does not."""
-        if not utils._runtime.is_xet_available():
+    def give_up_xet(self) -> bool:
+        """Later downloads take plain HTTP, unless the repo has a file that is too large for that."""
+        if any((size or 0) > constants.MAX_HTTP_DOWNLOAD_SIZE for size in self.sizes.values()):
             return False
-        return bool(self._call(lambda: hub.get_hf_file_metadata(self._url(name), self.token, _TIMEOUT_S)).xet_file_data)
+        constants.HF_HUB_DISABLE_XET = True
+        return True
 
     def fetch(self, name: str, cache_root: Path) -> None:
-        """The library locks the file against other workers, resumes a cut transfer, and renames it when whole."""
-        self._call(
-            lambda: hub.hf_hub_download(
-                self.repo_id, name, revision=self.commit, cache_dir=cache_root, token=self.token
-            )
-        )
+        """The library resumes a cut transfer, and renames the file when it is whole."""
+
+        def download() -> None:
+            hub.hf_hub_download(self.repo_id, name, revision=self.commit, cache_dir=cache_root, token=self.token)
+
+        def download_by_either_way() -> None:
+            try:
+                download()
+            except Exception as error:
+                functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+                if "xet_get" not in functions or not self.give_up_xet():
+                    raise
+                log.warning("Xet did not deliver %s, so it comes by plain HTTP.", quoted(name))
+                download()
+
+        self._call(download_by_either_way)
 
     def _url(self, name: str) -> str:
         return hub.hf_hub_url(self.repo_id, name, revision=self.commit)

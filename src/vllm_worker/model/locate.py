@@ -1,5 +1,7 @@
 """Finds what a reference names: a complete copy on disk if there is one, else on the Hub."""
 
+import contextlib
+import errno
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,10 +12,12 @@ from vllm_worker.failures import Code, Failure, quoted
 from vllm_worker.logs import log
 from vllm_worker.model import cache
 from vllm_worker.model.files import wanted_files
-from vllm_worker.model.source import Folder, ObjectStore, Source
+from vllm_worker.model.source import Folder, ObjectStore, Source, unreadable
 
 # Gives the weight files that a source should have. Raises Failure if the source cannot serve.
 Needs = Callable[[Source], list[str]]
+
+_OF_A_WRONG_PATH = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,13 @@ def locate(
     for snapshot in cache.snapshots(reference, roots):
         try:
             copy = _check(Folder.scan(snapshot, reference.name), needs, reference)
-        except (Failure, OSError):
+        except Failure as failure:
+            if failure.retryable:
+                raise
             continue  # a partial copy, which the download will complete
+        except OSError as error:
+            _raise_unless_of_a_wrong_path(error, str(snapshot))
+            continue
         condition = cache.condition(snapshot, copy.files, copy.weight_files, by_hash=distrust)
         if condition == "whole" or is_offline:
             return copy
@@ -68,6 +77,9 @@ def _completed(copy: Located, snapshot: Path, needs: Needs, reference: Reference
     repo = Repo.open_briefly(reference, snapshot.name, token)
     if repo is None:
         return copy
+    if reference.revision is None:  # with a record and no ref, it would from now on be taken for a pinned commit
+        with contextlib.suppress(OSError):
+            cache.write_ref(snapshot.parents[1], None, snapshot.name)
     wanted = wanted_files(repo.files, copy.weight_files)
     lacking = [name for name in wanted if not cache.is_there(snapshot / name, repo.sizes[name])]
     if not lacking:
@@ -91,10 +103,17 @@ def _folder(reference: Reference) -> Folder:
         if path.is_dir():
             # A repo's folder in the cache layout stands for its main snapshot.
             return Folder.scan(next(iter(cache.revision_folders(path, reference.revision)), path), reference.name)
-    except (OSError, ValueError, RuntimeError):
+    except OSError as error:
+        _raise_unless_of_a_wrong_path(error, quoted(reference.name, 200))
+    except (ValueError, RuntimeError):
         pass
     fix = f"Check {reference.variable}. On serverless workers the network volume is at /runpod-volume, not /workspace."
     raise Failure(Code.MODEL_NOT_FOUND, f"There is no folder {quoted(reference.name, 200)} on this worker.", fix)
+
+
+def _raise_unless_of_a_wrong_path(error: OSError, what: str) -> None:
+    if error.errno not in _OF_A_WRONG_PATH:
+        raise unreadable(what, error) from error
 
 
 def _check(source: Source, needs: Needs, reference: Reference) -> Located:

@@ -46,7 +46,7 @@ class Folder:
                 file.seek(start)
                 return file.read(length)
         except OSError as error:
-            raise damaged(self, name, f"cannot be read ({error.strerror})") from error
+            raise unreadable(f"{quoted(name)} of {self.label}", error) from error
 
 
 def _names_under(folder: Path | str, levels: int) -> Iterator[str]:
@@ -96,3 +96,9 @@ def damaged(source: Source, name: str, what: str) -> Failure:
         f"{quoted(name)} of {source.label} {what}.",
         "Replace or delete the damaged copy, or set MODEL_NAME to another checkpoint.",
     )
+
+
+def unreadable(what: str, error: OSError) -> Failure:
+    """An error of the system says nothing about the model, nor about other hosts."""
+    fix = "Retry on another worker. If all fail, check the volume and the file's permissions."
+    return Failure(Code.INTERNAL_ERROR, f"{what} cannot be read ({error.strerror}).", fix, may_pass_elsewhere=True)

@@ -1,7 +1,7 @@
 """vLLM's caches for one deployment, kept on the network volume between workers.
 
 vLLM only ever works on the container's disk. The volume holds one zip for each GPU type, vLLM version and plan, which
-is replaced by a rename and checked by its CRCs. So writers cannot corrupt it, and a damaged one costs one compile.
+is replaced by a rename and checked by its CRCs. So a damaged one costs no more than one compile.
 """
 
 import contextlib
@@ -154,7 +154,7 @@ class CompileCache:
             with zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
                 for file in files:
                     archive.write(file, file.relative_to(self.root))
-            draft.replace(self.archive)
+            shutil.move(draft, self.archive, shutil.copyfile)  # which copies on a volume that cannot rename
             self._files_in_archive = files
         except OSError as error:
             log.info("The compile cache was not saved to the volume (%s).", error.strerror)

@@ -1,0 +1,1 @@
+from tests.model.conftest import cache, find  # noqa: F401
