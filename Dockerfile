@@ -2,7 +2,9 @@
 ARG VLLM_VERSION=v0.32.0
 # Empty for CUDA 13.0, or -cu129 for hosts with older drivers.
 ARG CUDA_SUFFIX=""
-FROM vllm/vllm-openai:${VLLM_VERSION}${CUDA_SUFFIX}
+# RunPod's hosts are x86-64, whatever machine builds the image.
+# hadolint ignore=DL3029
+FROM --platform=linux/amd64 vllm/vllm-openai:${VLLM_VERSION}${CUDA_SUFFIX}
 
 # vLLM stays in the base image's Python. The worker gets its own, as the two pin FastAPI apart.
 ENV ENGINE_PYTHON=python3 \

@@ -10,7 +10,7 @@ UV := $(if $(PIP_INDEX_URL),UV_DEFAULT_INDEX="$$PIP_INDEX_URL") $(BIN)/uv
 
 APT := $(if $(filter 0,$(shell id -u)),,sudo) sh -c 'apt-get update -qq && apt-get install -qq "$$0"'
 
-.PHONY: run test test-plain test-cuda test-next test-next-cuda test-next-cpu try-next lint setup generate images lock test-clients
+.PHONY: run test test-plain test-volume test-cuda test-gpu test-next test-next-cuda test-next-cpu try-next lint setup generate images lock test-clients
 
 run: setup
 	@MODEL_NAME="$(MODEL_NAME)" exec $(BIN)/vllm-worker local --port $(PORT) --demo $(if $(VERBOSE),--verbose)
@@ -24,8 +24,17 @@ test-plain: setup .venv-cuda/installed
 	ENGINE_FEATURES=none $(PYTEST) $(addprefix tests/real/test_,recovery.py jobs.py agents.py http.py) tests/shipping/test_manual.py
 	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib tests/features
 
+# Needs gcc, libfuse3-dev and the right to mount, which a container often lacks.
+test-volume: .venv/installed
+	$(BIN)/pytest -o addopts=--import-mode=importlib tests/volume
+
 test-cuda: .venv/installed .venv-cuda/installed
 	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib tests/cuda
+
+# Needs an NVIDIA GPU, and a Python with torch for it.
+TORCH_PYTHON ?= python3
+test-gpu: .venv/installed
+	TORCH_PYTHON=$(TORCH_PYTHON) $(BIN)/pytest -o addopts=--import-mode=importlib tests/gpu
 
 # The official vLLM, on the Python of its image. uv fetches that Python if the machine has none.
 .venv-cuda/installed: Dockerfile | .venv/installed

@@ -17,7 +17,9 @@ from vllm_worker.plan.setup import Setup
 from vllm_worker.units import GIB
 
 ROOT = Path(__file__).parents[1]
-CUDA_VERSIONS = [images.DEFAULT.cuda]  # also the newest that RunPod's API lists
+# RunPod matches a host's version exactly, so each later one that is known must be listed too.
+_TENTHS = [round(10 * float(image.cuda)) for image in (images.DEFAULT, images.NEXT)]
+CUDA_VERSIONS = [f"{tenths / 10:.1f}" for tenths in range(min(_TENTHS), max(_TENTHS) + 1)]
 
 
 def _text(name: str, description: str | None = None) -> dict[str, Any]:
@@ -77,6 +79,11 @@ _FORM = {
     "DEFAULT_MAX_TOKENS": _text("Default reply length"),
     "LOG_FORMAT": _choice("Log", None, {"text": "Text", "json": "JSON"}),
     "FIT_CHECK": _choice("If the model will not fit", None, {"enforce": "Refuse at once", "warn": "Try anyway"}),
+    "ENGINE_FEATURES": _choice("Inside vLLM", None, {"": "All of the worker's features", "none": "Plain vLLM"}),
+    "RUNPOD_INIT_TIMEOUT": _text(
+        "Time for a start", "Seconds after which RunPod gives up on a worker that is starting. Its own limit is 420."
+    )
+    | {"default": "1200"},
     "VLLM_EXTRA_ARGS": _text("More vLLM flags"),
 }
 

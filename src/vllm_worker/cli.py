@@ -83,6 +83,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     smoke = add("smoke", "Check a deployed endpoint: a job, a stream, the OpenAI routes and a failure.")
     smoke.add_argument("url", metavar="URL", help="such as https://api.runpod.ai/v2/ENDPOINT_ID")
+    smoke.add_argument("--full", action="store_true", help="also 30 long streams at once, a cancel, and a report")
     smoke.add_argument("--key", help="default: RUNPOD_API_KEY")
     smoke.add_argument(
         "--timeout", type=_positive, default=900, metavar="SECONDS", help="for each check (default: 900)"

@@ -104,6 +104,8 @@ class Failure(Exception):
     recurs: bool = False  # a passing fault that has proved to be a lasting one
     remedy: str | None = None  # the fix without the advice to retry
     may_pass_elsewhere: bool = False  # a fault of the deployment on this card, but not on all that it can get
+    is_explained: bool = False  # a rule knows its cause
+    cures: tuple[dict[str, str], ...] = ()  # variables that the worker may set by itself, the likeliest to help first
 
     @property
     def cause(self) -> Cause:

@@ -5,13 +5,14 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.cuda import null_gpu
 from tests.cuda.checkpoints import DENSE, EXPERTS, HYBRID, QUANTIZED, write_checkpoint
-from tests.support import CUDA_FEATURES
+from tests.support import CUDA_FEATURES, ROOT
 from tests.support.endpoint import completion, deployed
 from tests.support.hub import Repo
 from tests.support.processes import run, wait_until
@@ -23,10 +24,18 @@ pytestmark = pytest.mark.timeout(900)
 EAGER = {"ENFORCE_EAGER": "true"}
 
 
-def wait_for(endpoint, text):
+def wait_for(endpoint, text, count=1):
+    def has_given_up():
+        return "ERROR worker: Every job" in worker.log or worker.process.poll() is not None
+
     worker = endpoint.worker
-    wait_until(lambda: text in worker.log or "ERROR worker: Every job" in worker.log or worker.process.poll(), 800)
-    assert text in worker.log
+    wait_until(lambda: worker.log.count(text) >= count or has_given_up(), 800)
+    assert worker.log.count(text) >= count
+
+
+def wait_for_the_second_engine(endpoint):
+    """The worker may never call it ready: with no kernels, its trial request can run for ever."""
+    wait_for(endpoint, "Application startup complete", 2)
 
 
 def planned_and_measured_gib(log, row):
@@ -47,7 +56,7 @@ def test_a_baked_model_is_forked_compiled_and_survives_a_kernel_fault(image, on_
         failure = endpoint.failure(completion())
         assert (failure["code"], failure["retryable"]) == ("gpu_fault", True)
         assert "illegal memory access" in failure["message"]
-        wait_for(endpoint, "Ready again")
+        wait_for_the_second_engine(endpoint)
         first, second = re.findall(r"GPU KV cache size: ([\d,]+) tokens", endpoint.worker.log)
         assert first == second
 
@@ -163,4 +172,11 @@ def test_plain_vllm_starts_and_names_and_survives_a_kernel_fault(on_gpu, entrypo
         (tmp_path / "fault").touch()
         failure = endpoint.failure(completion())
         assert (failure["code"], failure["retryable"]) == ("gpu_fault", True)
-        wait_for(endpoint, "Ready again")
+        wait_for_the_second_engine(endpoint)
+
+
+def test_the_checks_for_a_real_card_pass_as_far_as_they_can_here(on_gpu, engine_python, tmp_path):
+    """The null GPU's NVML does not see other processes' memory."""
+    env = on_gpu | {"TORCH_PYTHON": str(engine_python), "NULL_GPU_FAULT_FILE": str(tmp_path / "fault")}
+    options = ("-o", "addopts=--import-mode=importlib", "--basetemp", tmp_path / "run", "-k", "not comes_back")
+    assert "4 passed" in run(sys.executable, "-m", "pytest", *options, "tests/gpu", env=env, cwd=ROOT)

@@ -16,6 +16,7 @@ OOM = (
     "of which 100.00 MiB is free."
 )
 AFTERMATH = "\nvllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue. See stack trace (above)"
+FAILED_START = "\nRuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}"
 
 # The words that vLLM, torch, NCCL and the Hub client raise, with made-up figures.
 LOGS = [
@@ -56,6 +57,11 @@ LOGS = [
     ("HfHubHTTPError: 503 Server Error", "download_failed", "Retry"),
     ("ValueError: Model architectures ['New'] are not supported for now.", "unsupported_model", "VLLM_VERSION"),
     ("ValueError: Cannot find the config file for awq", "quantization_mismatch", "Unset QUANTIZATION"),
+    ("ImportError: libcudart.so.12: cannot open shared object file", "gpu_unavailable", "CUDA version"),
+    ("RuntimeError: Task error: File reconstruction error: Writer closed", "download_failed", "Retry"),
+    ("ValueError: FP8 KV cache is not supported by the Triton MLA backend on A40", "invalid_config", "KV_CACHE_DTYPE"),
+    ("NotImplementedError: Unsupported speculative method: 'mtp'", "invalid_config", "Unset SPECULATIVE_CONFIG"),
+    ("ValueError: GGUF model with architecture new is not supported yet.", "unsupported_model", "FP8 checkpoint"),
     ("vllm serve: error: argument --max-loras: invalid int value: 'x'", "invalid_config", "Correct MAX_LORAS"),
 ]
 
@@ -137,11 +143,13 @@ def test_a_log_from_a_web_page_on_a_terminal_that_knows_only_ascii():
         ("  File 'x.py', line 1, in load_weights\nAssertionError: 3 != 4", "unsupported_model"),
         ("KeyError: 'layers.0.mlp.scale'", "unsupported_model"),
         ("ConnectionResetError: reset by peer", "download_failed"),
+        ("OSError: [Errno 98] Address already in use", "engine_dead"),
+        ("RuntimeError: Gloo connectFullMesh failed", "engine_dead"),
         ("Application startup complete.\nIndexError: list index out of range", "engine_dead"),
     ],
 )
 def test_where_no_rule_matches_the_first_exception_is_quoted_and_its_type_and_phase_decide(text, code):
-    failure = diagnose_log(text + AFTERMATH)
+    failure = diagnose_log(text + (AFTERMATH if "startup complete" in text else FAILED_START))
     assert failure.code == code
     assert text.splitlines()[-1] in failure.message
     assert "ENFORCE_EAGER" not in failure.fix
@@ -192,3 +200,35 @@ def test_the_rules_see_little_of_a_large_log(monkeypatch):
     noise = "".join(f"WARNING 01-02 03:04:05 [a.py:1] step {number} was slow\n" for number in range(100_000))
     assert diagnose_log(f"{noise}torch.OutOfMemoryError: {OOM}\n{noise}").code == "gpu_out_of_memory"
     assert max(seen) < 300_000
+
+
+SERVED = '(APIServer pid=1) INFO:     127.0.0.1:1 - "POST /v1/chat/completions HTTP/1.1" 200 OK'
+FRONT_END = "(APIServer pid=1) ERROR 01-02 03:04:05"
+CORE = "(EngineCore pid=2) ERROR 01-02 03:04:09 [core.py:1]"
+TOO_LONG = f"{FRONT_END} [serving.py:1] ValueError: This model's maximum context length is 2048 tokens."
+CUT_CALL = f"{FRONT_END} [hermes_tool_parser.py:1] json.decoder.JSONDecodeError: Unterminated string starting at: 1"
+CRASH = f"{CORE} EngineCore encountered a fatal error.\n{CORE} IndexError: list index out of range"
+
+
+@pytest.mark.parametrize(("error", "fix"), [(TOO_LONG, "shorter prompt"), (CUT_CALL, "max_tokens")])
+@pytest.mark.parametrize("log", ["{served}\n{error}", "{error}\n{served}"])
+def test_a_requests_error_is_no_death_and_does_not_hide_a_later_one(log, error, fix):
+    healthy = log.format(served=SERVED, error=error)
+    failure = diagnose_log(healthy)
+    assert (failure.code, failure.retryable, fix in failure.fix) == ("invalid_request", False, True)
+    assert diagnose_log(f"{healthy}\n{CRASH}").message == "The engine died of IndexError: list index out of range."
+
+
+def test_an_exception_that_the_engine_survived_is_not_its_cause_of_death():
+    assert "IndexError" in diagnose_log(f"KeyError: 'role'\n{SERVED}\n{CRASH}").message
+    assert diagnose_log(SERVED) is None
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    ["", "    ", "2026-01-02T03:04:05.123456789Z ", "vllm-1  | ", "vllm-1  | 2026-01-02 03:04:05,123 ", "\t"],
+)
+def test_an_excerpt_of_a_crash_is_read_behind_any_prefix(prefix):
+    lines = ["    raise AssertionError(", "AssertionError: The workspace is locked", "AsyncLLM output_handler failed."]
+    failure = diagnose_log("\n".join(prefix + line for line in lines))
+    assert (failure.message, failure.retryable) == ("The engine died of AssertionError: The workspace is locked.", True)

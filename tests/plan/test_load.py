@@ -77,11 +77,13 @@ def test_fewer_gpus_win_at_a_close_price(best):
 def test_small_workers_and_excluded_cards_where_they_are_cheaper(best):
     assert best(Load(60, 2000), pools=[find_pool("AMPERE_48")]).workers == 1
     assert best(Load(400, 200, 100), pools=[find_pool("AMPERE_48")]).name == "2 workers of 1 x AMPERE_48"
-    assert best(Load(least_tokens_per_s=30), pools=[find_pool("AMPERE_24")]).name == "1 x AMPERE_24 without L4"
+    fast = best(Load(least_tokens_per_s=30), pools=[find_pool("AMPERE_24")])
+    assert fast.name == "1 x AMPERE_24 without L4, MIG 1g.24gb"
 
 
 def test_a_draft_head_is_named_where_it_helps(best):
-    with_head = LLAMA31_8B | {"num_nextn_predict_layers": 1}
+    with_head = LLAMA31_8B | {"num_nextn_predict_layers": 1, "model_type": "glm4_moe"}
+    assert draft_head_hint(best(Load(), with_head | {"model_type": "minimax_m2"})) is None  # vLLM does not load it
     assert 'SPECULATIVE_CONFIG={"method":"mtp"' in draft_head_hint(best(Load(), with_head))
     assert "helps little" in draft_head_hint(best(Load(100), with_head, pools=[find_pool("H200")]))
     assert draft_head_hint(best(Load())) is None

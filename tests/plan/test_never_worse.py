@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -139,11 +140,21 @@ def test_the_workers_choice_of_gpus_falls_back_on_the_fewest_that_hold_the_model
     assert changes.get("tensor_parallel_size") == fallback
 
 
+SLICE = "NVIDIA RTX PRO 6000 Blackwell Server Edition MIG 1g.24gb"
+
+
+def test_two_mig_slices_where_two_cards_would_do_are_the_hosts_matter(setup):
+    two_slices = replace(find_hardware(SLICE, 1), idle_slices=1)
+    for flags, size_gib, passes in [("", 30, True), ("--tensor-parallel-size 2", 15, True), ("", 130, False)]:
+        on_slices = setup(LLAMA31_8B, size_gib, two_slices, flags)
+        assert considering_the_pool(make_plan(on_slices).failure, on_slices, "").retryable == passes
+
+
 @pytest.mark.parametrize(
     ("pools", "context", "passes"),
     [
         ("AMPERE_24", 32000, True),
-        ("AMPERE_24,-NVIDIA RTX A5000,-NVIDIA GeForce RTX 3090", 32000, False),
+        (f"AMPERE_24,-NVIDIA RTX A5000,-NVIDIA GeForce RTX 3090,-{SLICE}", 32000, False),
         ("AMPERE_24", 99000, False),
         ("", 32000, False),
     ],

@@ -62,6 +62,7 @@ def test_cuda_visible_devices(machine, visible, first, count):
 def test_a_process_sees_one_mig_slice(machine):
     card = gpu("GPU-a", 80, 79, slices=[gpu("MIG-a", 11, 10), gpu("MIG-b", 21, 20)])
     assert (machine(card).count, machine(card).total_bytes) == (1, 10 * GIB)
+    assert machine(card).idle_slices == 1
     assert machine(card, CUDA_VISIBLE_DEVICES="MIG-b").total_bytes == 20 * GIB
 
 

@@ -27,6 +27,7 @@ def ping(port):
 def server(one_layer):
     port, health_port = free_port(), free_port()
     env = {"WORKER_MODE": "HTTP", "PORT": str(port), "PORT_HEALTH": str(health_port), "API_KEY": KEY}
+    env["HEALTH_CHECK_PATH"] = "/alive"
     env |= {"SERVED_MODEL_NAME": "m", "MAX_REQUEST_BYTES": "100000", "MAX_JOB_REPLAYS": "1"}
     env |= {"VLLM_EXTRA_ARGS": "--api-key one two"}
     env |= {"MAX_CONCURRENCY": "2", "MAX_QUEUED_REQUESTS": "1"}
@@ -57,7 +58,7 @@ def metric(server, name, **labels):
 
 def test_ping_says_starting_and_then_ready_on_loopback_only(server):
     assert server.first_ping == 204
-    assert httpx2.get(f"{server.url}/ping").status_code == 200
+    assert [httpx2.get(server.url + path).status_code for path in ("/ping", "/alive")] == [200, 200]
     assert httpx2.get(f"http://127.0.0.1:{server.health_port}/v1/models").status_code == 404
     listening = [c.laddr.ip for c in server.family()[0].net_connections("tcp") if c.status == "LISTEN"]
     assert listening == ["127.0.0.1"] * 2

@@ -11,9 +11,9 @@ import openai
 import psutil
 import pytest
 
-from tests.support import SMOLLM2
+from tests.support import CPU_FEATURES, SMOLLM2
 from tests.support.endpoint import completion, deployed, events_in, failure_of, text_in
-from tests.support.processes import HANDLER, WITH_FAULTS, is_running, wait_until
+from tests.support.processes import HANDLER, WITH_FAULTS, cli, is_running, wait_until
 
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True, "vllm_xargs": {"fault": "slow", "seconds": 0.02}}
 
@@ -109,6 +109,19 @@ def test_a_failed_start_is_cured(one_layer, fault, cure):
     with deployed(one_layer | WITH_FAULTS | {"FAULT_AT_START": fault}) as endpoint:
         assert endpoint.output(completion())["usage"]["completion_tokens"] > 0
         assert cure in endpoint.worker.log
+
+
+def test_known_causes_are_cured_one_after_the_other_and_the_cures_are_shown(one_layer):
+    with deployed(one_layer | WITH_FAULTS | {"FAULT_AT_START": "curable"}) as endpoint:
+        assert endpoint.output({"prompt": "Hi", "max_tokens": 1})["worker"]["features"] == list(CPU_FEATURES)
+        assert "To make it permanent, set MAX_NUM_SEQS=7 VLLM_USE_DEEP_GEMM=0." in endpoint.worker.log
+        metrics = endpoint.output({"route": "/metrics"})
+        assert 'vllm_worker_changed_setting{value="7",variable="MAX_NUM_SEQS"} 1' in metrics
+
+        report = cli("smoke", endpoint.url, "--full")
+        assert report.returncode == 0, report.stdout
+        for words in ("ok     long_streams", "ok     cancel", "imports", "KV cache", "resume", "VLLM_USE_DEEP_GEMM=0"):
+            assert words in report.stdout
 
 
 def test_a_start_that_stands_still_names_its_phase_and_tells_one_job(one_layer):

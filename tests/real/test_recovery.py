@@ -11,6 +11,7 @@ import pytest
 from tests.support import FEATURES_ON
 from tests.support.endpoint import chat, completion, deployed, events_in, failure_of, text_in
 from tests.support.processes import WITH_FAULTS, is_running, wait_until
+from vllm_worker.engine.stall import shared_segments
 
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 LONG = {"max_tokens": 200, "ignore_eos": True}
@@ -267,11 +268,14 @@ def test_a_reader_that_stalls_is_no_hang(endpoint, monkeypatch):
 def test_a_model_worker_in_its_own_process_as_on_several_gpus(one_layer, tmp_path):
     apart = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "DISTRIBUTED_EXECUTOR_BACKEND": "mp"}
     with deployed(one_layer | WITH_FAULTS | apart) as endpoint:
+        endpoint.output(completion())
+        segments = shared_segments(endpoint.worker.process.pid)
         expected = endpoint.output(completion(vllm_xargs={"fault": "oom", "once": str(tmp_path / "fired")}))
         assert "gpu_out_of_memory: The engine ran out of GPU memory: it asked for 896 MiB" in endpoint.worker.log
         next(process for process in endpoint.worker.family() if "VLLM::Worker" in process.cmdline()).kill()
         assert endpoint.output(completion())["choices"] == expected["choices"]
         assert endpoint.worker.log.count("Ready again") == 2
+        assert segments and not [segment for segment in segments if segment.exists()]
 
 
 def test_an_ecc_error_under_every_request_blames_no_job_and_ends_the_worker(one_layer, tmp_path):

@@ -1,5 +1,6 @@
 """One odd job, one slow reader or one dead helper costs nobody else anything."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from vllm_worker.config.settings import Settings
 from vllm_worker.failures import Failure
 from vllm_worker.jobs.limits import check_limits
+from vllm_worker.serving import delivery
 from vllm_worker.serving.delivery import UploadError, finish, upload
 from vllm_worker.serving.http import Admission
 from vllm_worker.serving.sdk import parse_jobs
@@ -27,7 +29,7 @@ def test_an_odd_job_fails_and_its_batch_is_kept(odd):
         check_limits(bad["input"], Settings(), input_is_batch=True)
 
 
-@pytest.mark.parametrize(("status", "posts"), [(429, 3), (503, 3), (502, 1), (504, 1), (524, 1)])
+@pytest.mark.parametrize(("status", "posts"), [(429, 3), (503, 3), (502, 3), (504, 1), (524, 1)])
 async def test_a_chunk_that_may_have_been_stored_is_never_sent_again(status, posts):
     sent = []
 
@@ -77,3 +79,17 @@ def test_every_logger_is_redacted():
     line = "logging.getLogger('aiohttp.server').error('Bearer abc, a-long-key', exc_info=ValueError('PRIVATE'))"
     done = subprocess.run(logging_script(line), env={"API_KEY": "a-long-key"}, capture_output=True, text=True)
     assert done.stderr.endswith("ERROR aiohttp.server: Bearer *** *** (ValueError)\n")
+
+
+async def test_a_chunk_that_only_repeats_the_result_does_not_hold_it_up(monkeypatch):
+    monkeypatch.setattr(delivery, "_BRIEF_TRY_S", 0)
+    hung_up = []
+
+    async def hang(job_id, body):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            hung_up.append(job_id)
+
+    await asyncio.wait_for(delivery._try_chunk("a", b"{}", hang), 10)
+    assert hung_up == ["a"]

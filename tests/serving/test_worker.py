@@ -1,7 +1,9 @@
 import pytest
 
 from vllm_worker.engine.engine_process import Facts
+from vllm_worker.jobs.sse import Event
 from vllm_worker.serving.worker import concurrency_for
+from vllm_worker.tools.first_day import flaw_of
 from vllm_worker.tools.smoke import base_url
 
 
@@ -18,3 +20,13 @@ def test_concurrency_follows_the_kv_cache(kv_tokens, max_model_len, max_num_seqs
 )
 def test_smoke_takes_an_endpoints_id_or_any_of_its_urls(typed):
     assert base_url(typed) == "https://api.runpod.ai/v2/abc123def456"
+
+
+@pytest.mark.parametrize(
+    ("kept", "flaw"),
+    [([0, 1, 2], None), ([0, 2], "has 2 of 3 tokens"), ([0, 1, 1, 2], "has 4 of 3 tokens"), ([0, 1], "does not end")],
+)
+def test_a_full_smoke_notices_a_hole_a_repeat_and_a_cut(kept, flaw):
+    events = [Event({"choices": [{"token_ids": ids}]}) for ids in ([1, 2], [3])] + [Event(None)]
+    found = flaw_of([events[index] for index in kept], 3)
+    assert (found and found[: len(flaw)]) == flaw

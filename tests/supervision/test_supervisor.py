@@ -6,6 +6,7 @@ The engine and the job API are scripted, as real ones cannot be stepped a turn o
 import asyncio
 import contextlib
 import json
+import random
 from collections import Counter, defaultdict
 from dataclasses import replace
 from types import SimpleNamespace
@@ -25,7 +26,7 @@ from vllm_worker.failures import Failure
 from vllm_worker.jobs.sse import Event
 from vllm_worker.serving import queue
 from vllm_worker.serving.worker import Worker
-from vllm_worker.supervision import supervisor
+from vllm_worker.supervision import blame, supervisor
 from vllm_worker.supervision.supervisor import State, Supervisor
 
 CONCURRENCY = 3
@@ -67,9 +68,11 @@ class ScriptedEngine:
             self.die(self.world.poison)
         elif name.startswith("large") and self.precautions.rung < 2:
             self.die(OOM)
-        if not self.down.is_set():
+        while not self.down.is_set():
             await self.running[name].wait()
             self.running[name].clear()
+            if not name.startswith("long") or self.world.long_jobs_end:
+                break
         if self.down.is_set():
             raise aiohttp.ServerDisconnectedError
 
@@ -124,6 +127,7 @@ class World:
         self.queued, self.stops = asyncio.Queue(), asyncio.Queue()
         self.names, self.taken, self.held, self.cancelled = [], set(), set(), set()
         self.attempts, self.ends = Counter(), defaultdict(list)
+        self.long_jobs_end = False
         self.worker = Worker(Supervisor(self, self.settings), self.settings)
 
     async def prepare(self, precautions): ...
@@ -166,7 +170,7 @@ class World:
 
     def act(self, action):
         match action:
-            case "good" | "stream" | "large" | "poison" | "poison stream":
+            case "good" | "stream" | "long" | "large" | "poison" | "poison stream":
                 self.names.append(f"{action}-{len(self.names)}")
                 self.queued.put_nowait(self.names[-1])
             case "answer" if self.engine and self.engine.running:
@@ -311,8 +315,8 @@ def test_fuzz_a_sick_host_soon_exits(before, sickness, concurrency):
     blamed = [name for name in world.taken if (failure := world.failure(name)) and not failure["retryable"]]
     assert world.worker.supervisor.state is State.STOPPED
     assert len(world.all_precautions) < 30
-    # If its trial passes, and no other job is at hand, a sick host does look like a few poison jobs in a row.
-    assert len(blamed) <= (5 if sickness[1] is ILLEGAL_ACCESS else 0)
+    # If its trial passes, and no other job is at hand, a sick host does look like a poison job, once.
+    assert len(blamed) <= (1 if sickness[1] is ILLEGAL_ACCESS else 0)
 
 
 def test_no_job_is_blamed_while_the_others_die_too():
@@ -370,14 +374,14 @@ def test_a_signal_at_every_start_costs_one_job_of_forty_and_that_is_retryable():
 async def test_a_fault_that_can_pass_is_looked_at_again():
     world, states = World(), []
     world.start_faults.append(Failure("disk_full", "", ""))
-    running = world.worker.supervisor
-    running.on_change = lambda: states.append(running.state)
-    task = asyncio.create_task(running.run())
+    keeper = world.worker.supervisor
+    keeper.on_change = lambda: states.append(keeper.state)
+    task = asyncio.create_task(keeper.run())
     async with asyncio.timeout(10):
-        while running.state is not State.READY:
+        while keeper.state is not State.READY:
             await asyncio.sleep(0.01)
     task.cancel()
-    assert (states, running.failure) == ([State.REFUSING, State.STARTING, State.READY], None)
+    assert (states, keeper.failure) == ([State.REFUSING, State.STARTING, State.READY], None)
 
 
 def test_a_death_inside_a_feature_drops_them_all_and_costs_only_streams_under_way():
@@ -394,3 +398,65 @@ def test_restarts_that_keep_failing_are_tried_on_plain_vllm():
     world = played([("good", 40), *[(("fail to start", BUG), 0)] * 2, (("die", KILLED), 0)])
     assert [each.is_plain for each in world.all_precautions] == [False, False, False, True]
     world.assert_answered("good-0")
+
+
+@contextlib.asynccontextmanager
+async def running(world):
+    tasks = [
+        asyncio.create_task(each)
+        for each in (world.worker.supervisor.run(), queue.Dispatcher(world.worker, world).run())
+    ]
+    try:
+        yield
+    finally:
+        world.worker.end()
+        await tasks[1]
+        tasks[0].cancel()
+
+
+async def seconds_until(world, is_done):
+    """The gate's clock is turned by hand, and short jobs are answered at once."""
+    for second in range(300):
+        for _ in range(30):
+            world.act("answer all")
+            await turns(10)
+        if is_done():
+            return second
+        world.worker.supervisor.pass_time(1)
+    raise AssertionError("It never happened.")
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_long_jobs_beside_poison_jobs_hold_nobody_up_for_long_and_are_not_lost(seed):
+    world = World(poison=BUG, max_concurrency=32, max_engine_restarts=10)
+    kinds = ["long"] * [1, 3, 12][seed % 3] + ["good"] * 8 + ["poison"]
+    async with running(world):
+        for kind in random.Random(seed).sample(kinds, len(kinds)):
+            world.act(kind)
+        for _ in range(3):
+            short = [name for name in world.names if not name.startswith("long")]
+            assert await seconds_until(world, lambda short=short: all(world.ends[name] for name in short)) <= 30
+            world.act("poison")
+            world.act("good")
+        world.long_jobs_end = True
+        await seconds_until(world, lambda: all(world.ends[name] for name in world.names))
+    failures = {name: world.failure(name) for name in world.names if world.failure(name)}
+    assert list(failures) == [name for name in world.names if name.startswith("poison")]
+    assert not any(failure["retryable"] for failure in failures.values())
+
+
+async def test_a_host_that_fails_under_some_jobs_blames_one_and_leaves():
+    world = World(poison=ILLEGAL_ACCESS)
+    async with running(world):
+        for kind in ["poison", *["good"] * 4, "poison"]:
+            world.act(kind)
+            await seconds_until(world, lambda: world.ends[world.names[-1]])
+        assert world.worker.supervisor.state is State.STOPPED
+    assert [world.failure(name)["retryable"] for name in ("poison-0", "poison-5")] == [False, True]
+
+
+@pytest.mark.parametrize(("window_s", "rungs"), [(600, [0, 1, 2, 3]), (0, [0, 1, 1, 1])])
+def test_safer_plans_expire_as_deaths_do(monkeypatch, window_s, rungs):
+    monkeypatch.setattr(blame, "_WINDOW_S", window_s)
+    world = played([("good", 99), ("answer", 99), (("die", OOM), 99)] * 3)
+    assert [precautions.rung for precautions in world.all_precautions] == rungs

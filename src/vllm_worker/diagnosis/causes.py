@@ -10,7 +10,7 @@ from vllm_worker.config.features import FEATURES
 from vllm_worker.diagnosis import remedies, rules, wording
 from vllm_worker.diagnosis.pasted_log import by_rule
 from vllm_worker.diagnosis.remedies import CurrentSettings, Options, Remedy
-from vllm_worker.diagnosis.wording import failure_of, quoting
+from vllm_worker.diagnosis.wording import failure_of, is_only_a_death, quoting
 from vllm_worker.failures import CODES, Code, Failure, Fault
 
 # Only these come from torch, CUDA or the system. A ValueError and its like can hold a request's words.
@@ -23,6 +23,8 @@ _TRACEBACK = "Traceback (most recent call last):"
 _FRAME = re.compile(r'\s+File "(?P<file>.*)", line \d+, in (?P<function>.*)')
 _FILE_OF_A_FEATURE = re.compile(rf"vllm_worker/inside/({'|'.join(FEATURES)})\.py$")
 _NEXT_IN_THE_CHAIN = ("The above exception was the direct cause", "During handling of the above exception")
+# The phases in which cards first talk to each other. torch.compile can trace a large model silently for a while.
+_SILENCE_OF_CARDS_THAT_HANG_S = {"setup": 90, "compile": 180}
 
 
 class Link(TypedDict):
@@ -53,7 +55,7 @@ class Evidence:
 def diagnose_death(evidence: Evidence, options: Options | CurrentSettings) -> Failure:
     now = CurrentSettings.of(options)
     found = _while_serving(evidence, now) if evidence.was_ready else _while_starting(evidence, now)
-    if found is None or found.code == Code.ENGINE_DEAD:
+    if found is None or is_only_a_death(found):
         # SIGKILL alone proves nothing.
         found = failure_of(rules.HOST_OOM, now) if evidence.oom_killed else _plain_death(evidence, now)
     if not evidence.was_ready and evidence.phase and found.code == Code.ENGINE_DEAD:
@@ -107,9 +109,26 @@ def hung(silent_s: float, options: Options | CurrentSettings, *, was_stopped: bo
     return failure
 
 
-def fix_for_a_stalled_start(now: CurrentSettings, ran_out_of_time: bool) -> str:
+def stalled_start(silent_s: float, phase: str, now: CurrentSettings, *, ran_out_of_time: bool) -> Failure:
     longer = Remedy("raise VLLM_STARTUP_TIMEOUT if this phase is merely slow", lambda _: ran_out_of_time)
-    return f"Retry. {remedies.advice((longer, remedies.NO_P2P, Remedy('choose another GPU type')), now)}"
+    return Failure(
+        Code.STARTUP_TIMEOUT,
+        f"The engine's start made no progress for {silent_s:g} s, in the phase '{phase}'.",
+        f"Retry. {remedies.advice((longer, remedies.NO_P2P, Remedy('choose another GPU type')), now)}",
+        {"phase": phase, "stalled_s": silent_s},
+        cures=_cures_for_a_stall(phase, now),
+    )
+
+
+def start_timeout_s(timeout_s: float, phase: str, now: CurrentSettings) -> float:
+    """RunPod gives a start 7 minutes. So a hang that has a cure is not waited out, unless the user says how long."""
+    if "VLLM_STARTUP_TIMEOUT" in now.set_by_the_user or not _cures_for_a_stall(phase, now):
+        return timeout_s
+    return min(timeout_s, _SILENCE_OF_CARDS_THAT_HANG_S[phase])
+
+
+def _cures_for_a_stall(phase: str, now: CurrentSettings) -> tuple[dict[str, str], ...]:
+    return remedies.cures((remedies.NO_P2P,), now, {}) if phase in _SILENCE_OF_CARDS_THAT_HANG_S else ()
 
 
 def _first_exception(evidence: Evidence) -> Link | None:
@@ -140,7 +159,7 @@ def _while_starting(evidence: Evidence, now: CurrentSettings) -> Failure | None:
     ]
     errors_only = "\n".join(line for line in evidence.output if not re.search(r"\b(INFO|WARNING|DEBUG)\b", line))
     found = (by_rule(text, now) for text in (*recorded, errors_only))
-    return next((failure for failure in found if failure and failure.code != Code.ENGINE_DEAD), None)
+    return next((failure for failure in found if failure and not is_only_a_death(failure)), None)
 
 
 def _while_serving(evidence: Evidence, now: CurrentSettings) -> Failure | None:
@@ -157,8 +176,9 @@ def _while_serving(evidence: Evidence, now: CurrentSettings) -> Failure | None:
         messages += [words for line in evidence.output for words in _NATIVE_LINE.findall(line)]
     for message in messages:
         for rule in rules.RULES:
-            if CODES[rule.code].fault is Fault.ENGINE and rule.pattern.match(message):
-                return failure_of(rule, now, text=message)
+            found = rule.pattern.match(message)
+            if found and CODES[rule.code].fault is Fault.ENGINE:
+                return failure_of(rule, now, found.groupdict(), message)
     return None
 
 

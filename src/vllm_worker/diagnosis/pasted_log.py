@@ -8,12 +8,18 @@ from typing import Any
 from vllm_worker.diagnosis import rules
 from vllm_worker.diagnosis.remedies import CurrentSettings, Options
 from vllm_worker.diagnosis.wording import failure_of, lasting_exception, one_line, quoting
-from vllm_worker.failures import CODES, Code, Failure
+from vllm_worker.failures import CODES, Code, Failure, invalid_request
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LOG_PREFIX = re.compile(
     r"^.{0,200}?(ERROR|WARNING|INFO|DEBUG|CRITICAL) (\d\d-\d\d [\d:.]+ )?\[?[\w/.]+:\d+\] ?"
     r"|^.{0,80}?\(\w+ pid=\d+[^)]*\) ?"
+)
+# What Docker, Compose, journald and RunPod put before each line.
+_COLLECTORS_PREFIX = re.compile(
+    r"^(?:[\w.-]{1,60} +\| ?)?(?:\[?\d{4}-\d\d-\d\d[T ][\d:.,]+(?:Z|[+-][\d:]+)?\]? (?:std(?:out|err) [FP] )?)?"
+    r"(?:\w{3} +\d+ [\d:]+ \S+ \S+\[\d+\]: )?",
+    re.MULTILINE,
 )
 _IS_CHATTER = re.compile(r"(?<!NCCL )(?<![_=])(?:INFO|DEBUG)[ :](?!.*No available shared memory broadcast)")
 _IS_WARNING = re.compile(r"WARNING \d\d-\d\d|\w+Warning: ")
@@ -29,7 +35,7 @@ _OWN_VERDICT = re.compile(
     rf"(?:Every job will be answered with this\.|The worker exits\.) ({'|'.join(CODES)}): (.*?) Fix: (.*)"
 )
 _EXCEPTION = re.compile(
-    r"(?:^|[\]:] )(?:\w+\.)*([A-Z]\w*(?:Error|Exception)|Exception)(?:: (.*)|\(['\"](.*)['\"]\)$|$)"
+    r"(?:^|[\]:] )(?:\w+\.)*([A-Z]\w*(?:Error|Exception)|Exception)(?:: (.*)|\(['\"](.*)['\"]\)$|:?$)"
 )
 _FAILED_TOOL = re.compile(r"^\S*(sh|env|gcc|g\+\+|cc1plus|nvcc|ld)\b.*: (.*not found|fatal error: .*|No such file.*)")
 _LOADS_WEIGHTS = re.compile(r"Failed to load model|\b(load_model|create_weights|load_weights)\b")
@@ -38,6 +44,17 @@ _OPTION = re.compile(
     r"""|cpu_offload_gb)['"]?[=:] ?['"]?([\w.-]{1,30})"""
 )
 _HAS_SERVED = re.compile(r"Application startup complete|Ready (again )?after|\bexecute_model\b|\bstep_fn\b")
+_FAILED_START = re.compile(r"failed to start|initialization failed")
+_CRASH = re.compile(
+    r"EngineCore encountered a fatal|output_handler failed|Dumping input data|Background loop has errored"
+    r"|Engine ?DeadError|The engine is down"
+)
+_IS_ALIVE = re.compile(r'"POST /\S* HTTP/[\d.]+" [24]\d\d|Avg generation throughput: [1-9]| completed: route=')
+# vLLM's front end logs these for one request, and goes on.
+_OF_ONE_REQUEST = re.compile(
+    r"(ERROR|WARNING) [\d\-:. ]*\[[\w/]*(serving\w*|_parser|chat_utils|server_utils|error_response)\.py:\d+\]"
+    r"|VLLMValidationError|This model's maximum context length is"
+)
 _LONGEST_LINE = 4000
 _MOST_CHARACTERS = 300_000  # the rules take a second for this much
 _MAY_MATTER = re.compile(r"rror|ERROR|xception|emory|ailed|illed|ault|died|CUDA|NCCL|timed? ?out|No space")
@@ -46,7 +63,7 @@ _MAY_MATTER = re.compile(r"rror|ERROR|xception|emory|ailed|illed|ault|died|CUDA|
 def diagnose_log(text: str, options: Options | None = None) -> Failure | None:
     if text.lstrip().startswith(("{", "[")):
         text = "\n".join(_messages(text))
-    text = _COLOUR.sub("", text)
+    text = _COLLECTORS_PREFIX.sub("", _COLOUR.sub("", text))
     verdicts = _OWN_VERDICT.findall(text)
     if verdicts:
         code, message, fix = verdicts[-1]
@@ -55,17 +72,53 @@ def diagnose_log(text: str, options: Options | None = None) -> Failure | None:
     for name in set(_NAMES_THE_MODEL.findall(text[:_MOST_CHARACTERS])):
         if by_rule(name, now):  # a model's name can read like an error
             text = text.replace(name, "MODEL")
+    has_served = _HAS_SERVED.search(text) or _IS_ALIVE.search(text)
+    has_crashed = _CRASH.search(text)
+    if _FAILED_START.search(text) or not (has_served or has_crashed or _OF_ONE_REQUEST.search(text)):
+        return _first_cause(text, now, was_serving=False)
+    of_the_engine = "\n".join(line for line in text.splitlines() if not _OF_ONE_REQUEST.search(line, 0, 400))
+    last_words = _first_cause(_after_the_last_sign_of_life(of_the_engine), now, was_serving=True)
+    if last_words and last_words.cause.exception and (has_crashed or not _OF_ONE_REQUEST.search(text)):
+        return last_words
+    found = _first_cause(of_the_engine, now, was_serving=True)
+    if found and (found.is_explained or has_crashed or rules.DEAD.pattern.search(of_the_engine[-_MOST_CHARACTERS:])):
+        return found
+    return failure_of(rules.DEAD, now) if has_crashed else _of_one_request(text)
+
+
+def _first_cause(text: str, now: CurrentSettings, *, was_serving: bool) -> Failure | None:
     lines, warnings = _telling_lines(text)
     first = _first_exception(lines)
     found = by_rule(" ".join(lines), now)
     if first is None:
         return found or by_rule(" ".join(warnings), now)
     exception, message, phase = first
-    if found and found.code != Code.ENGINE_DEAD:
+    if found and found.is_explained:
         return quoting(found, exception, message)
-    if _HAS_SERVED.search(text):
+    if was_serving:
         return quoting(failure_of(rules.DEAD, now), exception, message)
     return lasting_exception(exception, message, phase)
+
+
+def _after_the_last_sign_of_life(text: str) -> str:
+    """An engine has survived whatever it logged before it answered a request."""
+    crash = _CRASH.search(text)
+    signs = _IS_ALIVE.finditer(text, 0, crash.start() if crash else len(text))
+    return text[max((sign.start() for sign in signs), default=0) :]
+
+
+def _of_one_request(text: str) -> Failure | None:
+    first = _first_exception(_telling_lines(text)[0])
+    if first is None:
+        return None
+    exception, message, _ = first
+    if "maximum context length" in message:
+        fix = "Send a shorter prompt, ask for fewer tokens, or raise MAX_MODEL_LEN."
+    elif "tool_parser" in text:
+        fix = "If max_tokens cut a tool call short, raise it. Otherwise check TOOL_CALL_PARSER."
+    else:
+        fix = "Correct that request."
+    return quoting(invalid_request("The engine did not die. One request failed.", fix), exception, message)
 
 
 def by_rule(text: str, now: CurrentSettings) -> Failure | None:
@@ -139,8 +192,10 @@ def _first_exception(lines: list[str]) -> tuple[str, str, str | None] | None:
         if tool:
             program, _, complaint = one_line(tool[0]).partition(": ")
             return program, complaint, "compile"
-        found = _EXCEPTION.search(line)
-        if found and not rules.DEAD.pattern.search(line) and not line.startswith("   "):
+        # A traceback's lines of source are indented, but so is a whole log that was pasted into a list or a quote.
+        found = _EXCEPTION.match(line.lstrip()) if line.startswith("   ") else _EXCEPTION.search(line.lstrip())
+        is_source = line.startswith("   ") and not (found and found[2])
+        if found and not is_source and not rules.DEAD.pattern.search(line):
             is_loading = _LOADS_WEIGHTS.search(" ".join(lines[max(0, number - 40) : number]))
             return found[1], one_line(found[2] or found[3] or ""), "weights" if is_loading else None
     return None

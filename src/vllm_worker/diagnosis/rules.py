@@ -1,4 +1,4 @@
-"""The one table from vLLM's, torch's and the Hub's words to failure codes.
+"""The one table from vLLM's, torch's and the Hub's words to a failure's code, its fix and its cures.
 
 The first row that matches wins, so causes stand above the errors that they lead to. A pattern begins where the
 exception's message begins. Named groups become details, and can be used in the message and the fix.
@@ -116,6 +116,15 @@ NCCL = _rule(
     "choose another GPU type",
 )
 
+MULTICAST = _rule(
+    Code.GPU_FAULT,
+    [r"nvls\.cc:\d+ NCCL WARN", r"Failed to bind NVLink SHARP"],
+    "NVLink's multicast does not work on this host.",
+    can.NO_MULTICAST,
+    can.NO_P2P,
+    "choose another GPU type",
+)
+
 RULES = (
     # A full /dev/shm reads like a full disk, and NCCL reports it as a fault of its own.
     _rule(
@@ -200,11 +209,75 @@ RULES = (
         Code.INVALID_CONFIG,
         [r"max_num_seqs \(\d+\) exceeds available Mamba cache blocks \((?P<blocks>\d+)\)"],
         "The cache has state for only {blocks} sequences of this hybrid model.",
-        "Set MAX_NUM_SEQS={blocks}.",
+        can.SEQUENCES_THAT_FIT,
+        can.LARGER_GPU,
+    ),
+    _rule(
+        Code.INVALID_CONFIG,
+        [
+            r"(max_tokens_per_mm_item|align mode, block_size) \((?P<tokens>\d+)\) "
+            r"(is larger than|must be <=) max_num_batched_tokens"
+        ],
+        "One step of this model must hold {tokens} tokens.",
+        can.STEP_THAT_HOLDS_IT,
     ),
     HARDWARE,
     GPU_OOM,
     HOST_OOM,
+    _rule(
+        Code.ENGINE_DEAD,
+        [
+            r"(Error in function 'aligned_alloc' at \S{1,300} )?(Buffer overflow when allocating|Failed to allocate) "
+            r"memory for \w+ with size (?P<wanted_bytes>\d{1,12})"
+        ],
+        "FlashInfer's workspace is too small for this model.",
+        can.LARGER_WORKSPACE,
+        can.FEWER_SEQUENCES,
+    ),
+    _rule(
+        Code.INVALID_CONFIG,
+        [r"Failed: Cuda error \S*custom_all_reduce\S* '(invalid|peer access|operation not)"],
+        "vLLM's custom all-reduce does not work on these cards, or with PyTorch's expandable_segments.",
+        can.NO_CUSTOM_ALL_REDUCE,
+        "take expandable_segments out of PYTORCH_CUDA_ALLOC_CONF",
+    ),
+    _rule(
+        Code.GPU_FAULT,
+        [r"(symm_mem\.|_SymmetricMemory\.|__init__ )rendezvous\b.{0,600}CUDA driver error"],
+        "The GPUs cannot share memory on this host.",
+        can.NO_SYMMETRIC_MEMORY,
+        can.NO_P2P,
+        "choose another GPU type",
+    ),
+    _rule(
+        Code.QUANTIZATION_MISMATCH,
+        [r"Assertion error \(\S*(deep_?gemm|csrc/(apis|jit))", r"DeepGEMM backend is (not |un)available"],
+        "DeepGEMM's kernels do not run this checkpoint on this GPU.",
+        can.NO_DEEP_GEMM,
+        "set MODEL_NAME to another checkpoint",
+    ),
+    _rule(
+        Code.INVALID_CONFIG,
+        [r"(FP8|bfloat16) KV cache is not supported|Unsupported (kv.?cache.dtype|data type of kv cache)"],
+        "The model's attention back end does not take this type of KV cache on this GPU.",
+        "Unset KV_CACHE_DTYPE, or choose a newer GPU.",
+    ),
+    _rule(
+        Code.INVALID_CONFIG,
+        [
+            r"Unsupported speculative method|validation errors? for SpeculativeConfig",
+            r"(Speculative decoding|Eagle3?|MTP) (is not|is only|does not) support",
+            r"does not support (EAGLE3?|speculative decoding)",
+        ],
+        "vLLM cannot speculate in this way with this model.",
+        "Unset SPECULATIVE_CONFIG, or correct it.",
+    ),
+    _rule(
+        Code.UNSUPPORTED_MODEL,
+        [r"GGUF model with architecture \S+ is not supported|Unknown gguf model_type"],
+        "vLLM cannot load this architecture from a GGUF file.",
+        "Set MODEL_NAME to an AWQ, GPTQ or FP8 checkpoint of the model.",
+    ),
     _rule(
         Code.MODEL_GATED,
         [
@@ -344,6 +417,7 @@ RULES = (
             r"(CUDA error: )?(no kernel image is available|the provided PTX was compiled with an unsupported)",
             r"system has unsupported display driver|unsatisfied condition: cuda|Driver/library version mismatch",
             r"is not compatible with the current PyTorch installation",
+            r"lib(cudart|cublas|cublasLt|cudnn|nvrtc|nvJitLink)\.so\S* cannot open",
         ],
         "The host's driver or GPU does not match this image's CUDA.",
         "Allow only the image's CUDA version and later on the endpoint, or use the image tagged -cu129.",
@@ -360,6 +434,7 @@ RULES = (
         "Retry on another worker. With Docker, pass --gpus all, and check CUDA_VISIBLE_DEVICES.",
     ),
     HUNG,
+    MULTICAST,
     NCCL,
     _rule(
         Code.GPU_FAULT,
@@ -372,9 +447,25 @@ RULES = (
         can.EAGER,
         "choose another GPU type",
     ),
+    # These go by the frames, as the exception itself can be any.
+    _rule(
+        Code.ENGINE_DEAD,
+        [r"\b(flashinfer_sample|get_sampling_module)\b.{0,3000}?(Error|Ninja build failed)"],
+        "FlashInfer's sampler does not build or run here.",
+        can.NO_FLASHINFER_SAMPLER,
+        "choose another GPU type",
+    ),
+    _rule(
+        Code.ENGINE_DEAD,
+        [r"\bflashinfer_autotune\b(?!_).{0,6000}?Error"],
+        "FlashInfer failed while it tuned its kernels.",
+        can.NO_AUTOTUNING,
+        "choose another GPU type",
+    ),
     _rule(
         Code.DOWNLOAD_FAILED,
         [
+            r"File reconstruction error|Data processing error: (CAS|Reqwest|Request)",
             r"Max retries exceeded with url|HTTPSConnectionPool\(|We couldn't connect to|LocalEntryNotFoundError",
             r"(429|5\d\d) (Client|Server) Error|429 Too Many Requests|(Client|Server) error '(429|5\d\d)",
             r"ChunkedEncodingError|IncompleteRead|Temporary failure in name resolution|CAS service error",
@@ -409,6 +500,24 @@ RULES = (
         ],
         "vLLM refused the settings: {reason}",
         "Correct the variable that the message names, or unset it.",
+    ),
+    _rule(
+        Code.ENGINE_DEAD,
+        [
+            r"Expected tensors only, but got|corrupted compilation artifact|Bytes object is corrupted",
+            r"failed to get the hash of the compiled graph",
+            r"(torch_compile_cache|inductor_cache)/\S+\.py\", line.{0,300}?(too many|not enough) values to unpack",
+        ],
+        "The compile cache is stale or damaged.",
+        "delete the folder vllm-cache from the volume",
+        can.NO_COMPILE_CACHE,
+    ),
+    _rule(
+        Code.ENGINE_DEAD,
+        [r"\b(InductorError|BackendCompilerFailed|InternalTorchDynamoError): (?!.{0,200}\[Errno )"],
+        "torch.compile cannot compile this model here.",
+        can.NO_COMPILER,
+        "report it with the worker's log",
     ),
     _rule(
         Code.ENGINE_HUNG,

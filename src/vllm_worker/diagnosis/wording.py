@@ -13,6 +13,7 @@ from vllm_worker.diagnosis.remedies import CurrentSettings
 from vllm_worker.diagnosis.rules import Rule
 from vllm_worker.failures import CODES, Code, Failure, Fault
 from vllm_worker.logs import redact
+from vllm_worker.units import GIB
 
 _SIZE = r"([\d.]{1,12}) (bytes|KiB|MiB|GiB)"
 _MIB_PER_UNIT = {"bytes": 2**-20, "KiB": 2**-10, "MiB": 1, "GiB": 2**10}
@@ -32,7 +33,7 @@ def failure_of(
         details |= _oom_figures(text)
     if rule is rules.WEIGHTS_OOM:
         details["phase"] = "weights"
-    if rule in (rules.HARDWARE, rules.NCCL):
+    if rule in (rules.HARDWARE, rules.NCCL, rules.MULTICAST):
         details["hardware"] = True
     words = _Words(
         details,
@@ -42,12 +43,14 @@ def failure_of(
         fewer_seqs=max(1, now.options.get("max_num_seqs", 128) // 2),
         fewer_gpus=max(2, now.options.get("tensor_parallel_size", 4) // 2),
         free_share=_free_share(details),
+        workspace_bytes=max(GIB, 2 * details.get("wanted_bytes", 0)),  # it holds more than that one buffer
         variable=str(details.get("flag")).upper().replace("-", "_"),
     )
     remedy = (remedies.advice(rule.remedies, now) if rule.remedies else rule.fix).format_map(words)
     may_pass = CODES[rule.code].fault is Fault.ENGINE and rule.remedies and rule is not rules.WEIGHTS_OOM
     fix = f"Retry. If it recurs, {remedy[0].lower()}{remedy[1:]}" if may_pass else remedy
-    return Failure(rule.code, rule.message.format_map(words), fix, details, remedy=remedy)
+    failure = Failure(rule.code, rule.message.format_map(words), fix, details, remedy=remedy)
+    return replace(failure, is_explained=rule is not rules.DEAD, cures=remedies.cures(rule.remedies, now, words))
 
 
 def _free_share(details: Mapping[str, Any]) -> float:
@@ -57,11 +60,15 @@ def _free_share(details: Mapping[str, Any]) -> float:
         return 0.5
 
 
+def is_only_a_death(failure: Failure) -> bool:
+    return failure.code == Code.ENGINE_DEAD and not failure.is_explained
+
+
 def quoting(failure: Failure, exception: str, text: str) -> Failure:
     """Adds the first exception to the failure, unless its message has it already."""
     details = failure.details | {"exception": exception, "exception_text": text}
     quote = f"{exception}: {text}".rstrip(": ")
-    if failure.code == Code.ENGINE_DEAD:
+    if is_only_a_death(failure):
         return replace(failure, message=rules.DEAD.message.format(how=f" of {quote}"), details=details)
     is_said = text and text[:40] in failure.message
     return replace(failure, message=failure.message if is_said else f"{failure.message} ({quote})", details=details)
@@ -98,6 +105,12 @@ def _oom_words(details: Mapping[str, Any]) -> str:
 
 
 _OF_THE_NETWORK = ("Connection", "HTTP", "SSL", "Proxy", "Timeout", "URLError", "gaierror")
+_OF_THE_SYSTEM = re.compile(
+    r"\[Errno |^(Permission|BrokenPipe|BlockingIO|ChildProcess|Interrupted|EOF|ZMQ|Dist\w+|Accelerator)Error"
+    r"|^(Runtime|Assertion)Error.*\b(CUDA|NCCL|Gloo|cuBLAS|cuDNN|NVML|start new thread|os error)\b"
+    r"|torch_compile_cache|inductor_cache|/\.?triton/",
+    re.IGNORECASE,
+)
 _OF_THE_FILES = ("KeyError", "OSError", "FileNotFound", "JSONDecode", "Unpickling", "UnicodeDecode", "NotImplemented")
 _OF_THE_CODE = ("ImportError", "ModuleNotFound", "AttributeError")
 _ABOUT_THE_MODEL = re.compile(
@@ -113,6 +126,8 @@ def lasting_exception(exception: str, text: str, phase: str | None) -> Failure:
     if any(mark in exception for mark in _OF_THE_NETWORK):
         fix = "Retry later. A network volume or a baked image lets workers start without the network."
         return Failure(Code.DOWNLOAD_FAILED, f"A download failed while vLLM started: {quote}.", fix, details)
+    if _OF_THE_SYSTEM.search(quote):  # two starts on one host say nothing about the others
+        return Failure(Code.ENGINE_DEAD, f"The engine died of {quote}.", "Retry on another worker.", details)
     is_of_the_files = any(mark in exception for mark in (*_OF_THE_FILES, *_OF_THE_CODE))
     is_of_the_model = is_of_the_files or phase == "weights" or not text or _ABOUT_THE_MODEL.search(text)
     if is_of_the_model and not _NAMES_A_SETTING.search(text):

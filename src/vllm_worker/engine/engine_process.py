@@ -20,7 +20,7 @@ from vllm_worker.engine.client import Client
 from vllm_worker.engine.log_reader import LogReader
 from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.spawner import ForkServer
-from vllm_worker.failures import Code, Failure
+from vllm_worker.failures import Failure
 from vllm_worker.logs import warn_once
 from vllm_worker.plan.probe import oom_kills
 
@@ -61,6 +61,7 @@ class EngineProcess:
         self._has_counters = True
         self._usage: stall.Usage | None = None
         self._oom_kills_before = oom_kills()
+        self._segments: set[Path] = set()
         server.on_message = self._handle
         server.on_output = self.output.add
         server.listen()
@@ -97,19 +98,19 @@ class EngineProcess:
     async def _watch_start(self, timeout_s: float) -> None:
         progress = -1
         silence = stall.Silence()
-        while not stall.start_has_stalled(silence, timeout_s, forked=self._is_forked):
+        limit_s = timeout_s
+        while not stall.start_has_stalled(silence, limit_s, forked=self._is_forked):
             if await self._goes_down_in_a_tick():
                 return
             if progress != self.output.progress:
                 progress = self.output.progress
                 silence = stall.Silence()
+                limit_s = causes.start_timeout_s(timeout_s, self.output.phase, self._settings)
             is_quiet = silence.silent_s > min(_QUIET_BEFORE_LOOKING_S, timeout_s / 4)
             silence = stall.while_starting(silence, _TICK_S, self._activity(look=is_quiet))
-        self._stall = Failure(
-            Code.STARTUP_TIMEOUT,
-            f"The engine's start made no progress for {silence.silent_s:g} s, in the phase '{self.output.phase}'.",
-            causes.fix_for_a_stalled_start(self._settings, silence.silent_s >= timeout_s),
-            {"phase": self.output.phase, "stalled_s": silence.silent_s},
+        ran_out_of_time = silence.silent_s >= limit_s
+        self._stall = causes.stalled_start(
+            silence.silent_s, self.output.phase, self._settings, ran_out_of_time=ran_out_of_time
         )
 
     async def passes(self, trial: Trial, stall_timeout_s: float, *, on_cpu: bool) -> bool:
@@ -215,6 +216,7 @@ class EngineProcess:
         if self._pid is None:
             self._server.close()  # still importing, or about to fork
         elif not self._gone.is_set():
+            self._segments |= stall.shared_segments(self._pid)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._pid, signal.SIGKILL)
             self._server.resume()
@@ -223,6 +225,8 @@ class EngineProcess:
             except TimeoutError:
                 self._server.close()
         await self.client.close()
+        while self._segments:
+            self._segments.pop().unlink(missing_ok=True)
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _handle(self, message: protocol.Message) -> None:
@@ -237,6 +241,7 @@ class EngineProcess:
                 self._pid = pid
             case Facts():
                 self.facts = message
+                self._segments |= stall.shared_segments(self._server.pid)
                 self.output.enter("server")
                 self._listening.set()
             case protocol.Raised(error):

@@ -27,7 +27,7 @@ class Spawner:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.began_s = time.monotonic()
         self.schema: Schema | None = None
-        self._environ = environ
+        self._environ = dict(environ)
         self._server: ForkServer | None = None
         with contextlib.suppress(Failure, ValueError):  # raised again later, when it can be reported to callers
             self.schema = self.installation().stored_schema()
@@ -45,12 +45,14 @@ class Spawner:
         self.schema = self.installation().describe()
         return self.schema
 
-    def fork_server(self, features: Sequence[str] = FEATURES) -> "ForkServer":
-        """Returns the running one, or a new one if that has died or was prepared for other features."""
-        if self._server is None or self._server.ended or self._server.features != tuple(features):
+    def fork_server(self, features: Sequence[str] = FEATURES, cured: Mapping[str, str] | None = None) -> "ForkServer":
+        """Returns the running one if it suits. vLLM reads some of the variables that cures set as it is imported."""
+        environ = {**self._environ, **(cured or {})}
+        server = self._server
+        if server is None or server.ended or server.features != tuple(features) or server.environ != environ:
             self.close()
-            self._server = ForkServer(self.installation(), self.schema, self._environ, features)
-        return self._server
+            server = self._server = ForkServer(self.installation(), self.schema, environ, features)
+        return server
 
     def close(self) -> None:
         if self._server:
@@ -68,6 +70,7 @@ class ForkServer:
         features: Sequence[str] = FEATURES,
     ) -> None:
         self.features = tuple(features)
+        self.environ = environ
         self.on_message: Callable[[protocol.Message], None] = lambda message: None
         self.on_output: Callable[[str], None] = lambda line: None
         self.imported = False

@@ -1,7 +1,9 @@
 """When an engine that says nothing counts as hung, by what its processes are seen to do."""
 
 import contextlib
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -90,6 +92,15 @@ def usage_of(root_pid: int) -> Usage:
     is_stopped = psutil.STATUS_STOPPED in states
     waits_for_disk = psutil.STATUS_DISK_SLEEP in states
     return Usage(cpu_s, helper_cpu_s, read_bytes, resident_bytes, is_stopped, waits_for_disk)
+
+
+def shared_segments(root_pid: int) -> set[Path]:
+    """Returns the files of Python's shared memory that these processes use. A process that is killed leaves its own."""
+    names = set()
+    for process in _family(root_pid):
+        with contextlib.suppress(OSError):
+            names.update(re.findall(r"/dev/shm/psm_\w+$", Path(f"/proc/{process.pid}/maps").read_text(), re.MULTILINE))
+    return set(map(Path, names))
 
 
 def _family(root_pid: int) -> list[psutil.Process]:

@@ -7,6 +7,7 @@ from vllm_worker.config.flags import AUTO_CONTEXT, Options, as_variables
 from vllm_worker.config.values import parse_list
 from vllm_worker.failures import Code, Failure
 from vllm_worker.model.checkpoint import Quantization, quantized_weights
+from vllm_worker.plan.engine_checks import doubts_beyond_memory, takes_fp8_cache
 from vllm_worker.plan.hardware import GPU_COUNTS, POOLS, Card, Pool, empty_cards
 from vllm_worker.plan.memory import DEFAULT_UTILIZATION
 from vllm_worker.plan.setup import Setup
@@ -96,7 +97,8 @@ def starts(plan: Plan, setup: Setup) -> bool:
     holds_one_request = plan.budget.kv_layout.request_bytes(plan.max_model_len) <= plan.budget.kv_bytes
     is_chosen = plan.options["max_model_len"] == AUTO_CONTEXT and plan.knows_cache
     long_enough = plan.max_model_len >= context_floor(setup) or not is_chosen
-    return plan.failure is None and plan.budget.spare_bytes > 0 and holds_one_request and long_enough
+    is_refused = plan.failure or doubts_beyond_memory(setup, plan.options, plan.budget)
+    return not is_refused and plan.budget.spare_bytes > 0 and holds_one_request and long_enough
 
 
 def _context(plan: Plan) -> str:
@@ -129,7 +131,9 @@ def _changes_to_try(setup: Setup) -> list[Options]:
     if setup.hardware.device == "cuda":
         if setup.options.get("gpu_memory_utilization", DEFAULT_UTILIZATION) < 0.95:
             candidates.append({"gpu_memory_utilization": 0.95})  # what older workers used
-        candidates += [{"kv_cache_dtype": "fp8"}, {"enforce_eager": True}]
+        if takes_fp8_cache(setup):
+            candidates.append({"kv_cache_dtype": "fp8"})
+        candidates.append({"enforce_eager": True})
         if not setup.metadata.checkpoint.quantization:
             candidates.append({"quantization": "fp8"})
     return [changes for changes in candidates if not changes.items() <= setup.options.items()]
@@ -202,9 +206,16 @@ def cards_of(gpu_size: str) -> list[Card]:
 def considering_the_pool(failure: Failure, setup: Setup, gpu_size: str) -> Failure:
     """A larger or newer card that the planner expects to start makes the failure one of this host."""
     here = setup.hardware
+    if here.idle_slices:
+        whole_cards = replace(setup, hardware=replace(here, count=here.count + here.idle_slices))
+        if make_plan(setup).failure and not make_plan(whole_cards).failure:
+            fix = f"Exclude {here.name} from the endpoint's GPUs: a model cannot be spread over MIG slices."
+            return replace(failure, fix=f"Retry. {fix}", remedy=fix, may_pass_elsewhere=True)
     if failure.code not in _OF_THE_CARD or here.device == "cpu":
         return failure
     for card in cards_of(gpu_size):
+        if card.is_slice and here.count > 1:
+            continue
         there = empty_cards(card, here.count)
         is_newer = failure.code == Code.QUANTIZATION_MISMATCH and there.capability > here.capability
         other = replace(setup, hardware=there)

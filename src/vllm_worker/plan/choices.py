@@ -7,6 +7,7 @@ from vllm_worker.config.flags import AUTO, AUTO_CONTEXT, Options
 from vllm_worker.failures import Code, Failure, invalid_config
 from vllm_worker.model.shape import Shape
 from vllm_worker.plan import memory
+from vllm_worker.plan.engine_checks import sequences_with_state
 from vllm_worker.plan.parsers import HARMLESS_TOOL_PARSERS, needs_tool_parser, parsers_for
 from vllm_worker.plan.quantization import flag_for_engine
 from vllm_worker.plan.setup import OTHER_GPUS, OTHER_MODEL, Parallel, Setup
@@ -43,7 +44,19 @@ def choose(setup: Setup) -> Choices:
         _parallelism(setup, choices)
         _share_of_busy_gpu(setup, choices)
         _fast_start(setup, choices)
+        _sequences(setup, choices)
     return choices
+
+
+def _sequences(setup: Setup, choices: Choices) -> None:
+    """vLLM's default for a large card is more than the cache of many a hybrid model has state for."""
+    if "max_num_seqs" in setup.options:
+        return
+    sized_after_warmup = setup.schema.sizes_cache_after_warmup
+    budget = memory.estimate(setup.metadata, choices.options, setup.hardware, sized_after_warmup=sized_after_warmup)
+    sequences = sequences_with_state(setup, choices.options, budget)
+    if sequences:
+        choices.options["max_num_seqs"] = sequences
 
 
 def _fast_start(setup: Setup, choices: Choices) -> None:

@@ -29,6 +29,7 @@ class Hardware:
     host_ram_bytes: int | None = None  # None when planning for a machine that is not this one
     shared_memory_bytes: int | None = None
     rates: Rates | None = None
+    idle_slices: int = 0  # further MIG slices of the worker, which no process can use beside the first
 
     @property
     def architecture(self) -> int:
@@ -43,6 +44,10 @@ class Card:
     capability: float
     runpod_id: str = ""
     rates: Rates | None = None
+
+    @property
+    def is_slice(self) -> bool:
+        return " MIG " in self.runpod_id
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,8 @@ def _pool(pool_id: str, usd_per_hour: float, *cards: Card) -> Pool:
 PRICES_AS_OF = "September 2026"
 GPU_COUNTS = (1, 2, 4, 8)
 _BLACKWELL_6000 = "NVIDIA RTX PRO 6000 Blackwell"
-# Sizes are the smallest seen in public start-up logs; a card with no log has that of its nearest kin. Cheapest first.
+# Sizes are the smallest seen in public start-up logs; a card with no log has that of its nearest kin. A slice has
+# its share of the card's rates, and a little less than its share of the memory. Cheapest first.
 POOLS = (
     _pool(
         "AMPERE_16",
@@ -99,6 +105,7 @@ POOLS = (
         Card("L4", 22.03, 8.9, "NVIDIA L4", Rates(300, 121, 32)),
         Card("RTX A5000", 23.55, 8.6, "NVIDIA RTX A5000", Rates(768, 111, 32)),
         Card("RTX 3090", 23.58, 8.6, "NVIDIA GeForce RTX 3090", Rates(936, 71, 32)),
+        Card("MIG 1g.24gb", 23.0, 12.0, f"{_BLACKWELL_6000} Server Edition MIG 1g.24gb", Rates(399, 117, 64)),
     ),
     _pool("ADA_24", 1.10, Card("RTX 4090", 23.52, 8.9, "NVIDIA GeForce RTX 4090", Rates(1008, 165, 32))),
     _pool(
@@ -114,6 +121,7 @@ POOLS = (
         Card("L40S", 44.39, 8.9, "NVIDIA L40S", Rates(864, 362, 32)),
         Card("L40", 44.35, 8.9, "NVIDIA L40", Rates(864, 181, 32)),
         Card("RTX 6000 Ada", 47.48, 8.9, "NVIDIA RTX 6000 Ada Generation", Rates(960, 364, 32)),
+        Card("MIG 2g.48gb", 46.0, 12.0, f"{_BLACKWELL_6000} Server Edition MIG 2g.48gb", Rates(798, 234, 64)),
     ),
     _pool(
         "AMPERE_80",
@@ -135,7 +143,12 @@ POOLS = (
         Card("H100 PCIe", 79.11, 9.0, "NVIDIA H100 PCIe", Rates(2000, 756, 64)),
         Card("H100 NVL", 93.02, 9.0, "NVIDIA H100 NVL", Rates(3900, 835, 64)),
     ),
-    _pool("HOPPER_141", 5.93, Card("H200", 139.8, 9.0, "NVIDIA H200", Rates(4800, 989, 450))),
+    _pool(
+        "HOPPER_141",
+        5.93,
+        Card("H200", 139.8, 9.0, "NVIDIA H200", Rates(4800, 989, 450)),
+        Card("H200 NVL", 139.8, 9.0, "NVIDIA H200 NVL", Rates(4800, 835, 64)),
+    ),
     _pool("BLACKWELL_180", 8.64, Card("B200", 178.34, 10.0, "NVIDIA B200", Rates(7700, 2250, 900))),
 )
 # The ids of their pools are not published; the catalogue has them.

@@ -13,6 +13,7 @@ from vllm_worker.plan.setup import Parallel
 from vllm_worker.units import GIB
 
 _STATE_VALUE_BYTES = 4
+_PADDED_PAGE = 1.02  # it also holds the convolution's state, and is rounded up to whole tokens
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,11 @@ class KvLayout:
         per_request = self.request_bytes(context)
         return int(max(0, cache_bytes) / per_request * context) if per_request else 0
 
+    def state_block_bytes(self) -> float:
+        """Returns 0 for a model with no state. A block has a page for each layer of a group, and a state fills one."""
+        page_bytes = max((self._layer_bytes(each, 0, 0) for each in self.caches if each.kind == "state"), default=0)
+        return page_bytes and _PADDED_PAGE * page_bytes * math.ceil(self._group_size() / self.pipeline_parallel)
+
     def _layer_bytes(self, layers: Layers, tokens: int, in_flight_tokens: int) -> float:
         if layers.kind == "state":
             return layers.state_values * _STATE_VALUE_BYTES / self.tensor_parallel
@@ -66,10 +72,12 @@ class KvLayout:
         """Layers of different kinds share one pool of blocks, in groups of equal size."""
         if any(other.tokens_per_entry > 1 for other in self.caches):  # their blocks are packed
             return layers.count
-        fewest = min(other.count for other in self.caches)
-        most = max(other.count for other in self.caches)
-        group = most if most < 1.5 * fewest else fewest
-        return math.ceil(layers.count / group) * group
+        return math.ceil(layers.count / self._group_size()) * self._group_size()
+
+    def _group_size(self) -> int:
+        fewest = min(layers.count for layers in self.caches)
+        most = max(layers.count for layers in self.caches)
+        return most if most < 1.5 * fewest else fewest
 
 
 DEFAULT_UTILIZATION = 0.92

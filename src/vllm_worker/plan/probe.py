@@ -39,8 +39,8 @@ def probe(schema: Schema, environ: Mapping[str, str]) -> Hardware:
     total_ram, free_ram = host_memory()
     if schema.device == "cpu":
         return Hardware("CPU", total_ram, free_ram, device="cpu", host_ram_bytes=total_ram)
-    driver_cuda, gpus = read_gpus()
-    gpus = visible(gpus, environ.get("CUDA_VISIBLE_DEVICES"))
+    driver_cuda, present = read_gpus()
+    gpus = visible(present, environ.get("CUDA_VISIBLE_DEVICES"))
     if not gpus:
         raise no_gpu()
     _check_age(gpus, driver_cuda, schema, environ)
@@ -52,6 +52,7 @@ def probe(schema: Schema, environ: Mapping[str, str]) -> Hardware:
         capability=min(gpu.capability for gpu in gpus),
         host_ram_bytes=total_ram,
         shared_memory_bytes=shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else None,
+        idle_slices=sum(gpu.is_slice and gpu not in gpus for gpu in present),
     )
 
 

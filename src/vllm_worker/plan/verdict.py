@@ -7,6 +7,7 @@ from vllm_worker.config import images
 from vllm_worker.config.flags import AUTO_CONTEXT, Options
 from vllm_worker.failures import Code, Failure, quoted
 from vllm_worker.plan.choices import choose, tensor_sizes, with_parsers
+from vllm_worker.plan.engine_checks import doubts_beyond_memory
 from vllm_worker.plan.memory import Budget, estimate
 from vllm_worker.plan.quantization import check_precision
 from vllm_worker.plan.setup import OTHER_MODEL, Parallel, Setup, unknowns
@@ -73,6 +74,7 @@ def make_plan(setup: Setup) -> Plan:
             "no_fit", options, budget, context, _blame_other_process(setup, failure), notes, chosen, knows_cache
         )
     doubts = [*_memory_doubts(setup, budget, needed_context, unknown), *_host_doubts(setup, options)]
+    doubts += doubts_beyond_memory(setup, options, budget)
     return Plan("tight" if doubts else "fits", options, budget, context, None, notes + doubts, chosen, knows_cache)
 
 

@@ -23,7 +23,7 @@ from vllm_worker.serving.worker import Worker
 
 CHUNK_PAUSES_S = (0.1, 0.25, 0.5, 1, 2, 4, 5, 5, 5)
 RESULT_PAUSES_S = (*CHUNK_PAUSES_S, 10, 10, 20, 30)
-_NOT_STORED = (408, 429, 500, 503)  # the API's own refusals. A 502 or a 504 is a proxy's, which may have passed it on
+_NOT_STORED = (408, 429, 500, 502, 503)  # with a 504, a proxy may have passed it on
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class UploadError(Exception):
 
 
 async def upload(post: Callable[[], Awaitable[None]], pauses_s: Sequence[float], *, may_repeat: bool) -> None:
-    """A dropped connection or a proxy's error leaves it open whether the body arrived. Then `may_repeat` decides."""
+    """A dropped connection or a proxy's time-out leaves it open whether the body arrived. Then `may_repeat` decides."""
     for pause_s in (*pauses_s, None):
         try:
             return await post()
@@ -53,7 +53,7 @@ async def upload(post: Callable[[], Awaitable[None]], pauses_s: Sequence[float],
 
 Post = Callable[[str, bytes], Awaitable[None]]
 
-_BRIEF_PAUSES_S = CHUNK_PAUSES_S[:4]
+_BRIEF_TRY_S = 2
 
 
 async def work_on(
@@ -103,8 +103,9 @@ async def _send_chunks(job_id: str, output: JobOutput, post_chunk: Post, events:
 
 async def _try_chunk(job_id: str, body: bytes, post_chunk: Post) -> None:
     """Gives up on it soon, as the job's end carries its content too."""
-    with contextlib.suppress(UploadError):
-        await upload(lambda: post_chunk(job_id, body), _BRIEF_PAUSES_S, may_repeat=False)
+    with contextlib.suppress(UploadError, TimeoutError):
+        async with asyncio.timeout(_BRIEF_TRY_S):
+            await upload(lambda: post_chunk(job_id, body), CHUNK_PAUSES_S, may_repeat=False)
 
 
 async def finish(job_id: str, body: bytes, post_result: Post) -> None:

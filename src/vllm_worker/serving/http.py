@@ -105,7 +105,8 @@ class HttpServer:
     async def _listen(self, host: str, port: int, *, only_health: bool) -> None:
         app = web.Application(client_max_size=self._settings.max_request_bytes)
         app.on_response_prepare.append(_return_request_id)
-        app.router.add_get(self._settings.health_check_path, self._ping)
+        for path in {"/ping", self._settings.health_check_path}:  # RunPod has polled /ping whatever it was told
+            app.router.add_get(path, self._ping)
         if not only_health:
             app.router.add_route("*", "/{route:.*}", self._handle)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True)  # a disconnect then aborts the work

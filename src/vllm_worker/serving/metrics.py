@@ -7,9 +7,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from vllm_worker.config.features import FEATURES
+from vllm_worker.config.flags import as_text
 from vllm_worker.failures import CODES, Fault
 from vllm_worker.serving.worker import Worker
+from vllm_worker.startup.launcher import Engine
 from vllm_worker.supervision.supervisor import State
+from vllm_worker.units import GIB
 
 
 class Metrics(Collector):
@@ -48,3 +51,21 @@ class Metrics(Collector):
         for name in FEATURES:
             features.add_metric([name], supervisor.engine is not None and name in supervisor.engine.facts.features)
         yield features
+        if supervisor.engine:
+            yield from _of_the_start(supervisor.engine)
+
+
+def _of_the_start(engine: Engine) -> Iterator[Metric]:
+    changes = GaugeMetricFamily("vllm_worker_changed_setting", "Set after a failure", labels=["variable", "value"])
+    for name, value in engine.changes.items():
+        changes.add_metric([name.upper(), as_text(value)], 1)
+    yield changes
+    phases = GaugeMetricFamily("vllm_worker_start_seconds", "The latest start, by phase", labels=["phase"])
+    for phase, seconds in engine.phase_s.items():
+        phases.add_metric([phase], seconds)
+    yield phases
+    memory = GaugeMetricFamily("vllm_worker_memory_bytes", "On each GPU", labels=["part", "source"])
+    for source, sizes_gib in (("planned", engine.planned_gib), ("measured", engine.process.output.measured)):
+        for key, size_gib in sizes_gib.items():
+            memory.add_metric([key.removesuffix("_gib"), source], round(size_gib * GIB))
+    yield memory

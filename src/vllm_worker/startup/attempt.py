@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from vllm_worker.config.flags import Options, to_arguments
+from vllm_worker.config.flags import Options, parse_option, to_arguments
+from vllm_worker.config.schema import Schema
 from vllm_worker.diagnosis.remedies import CurrentSettings
 from vllm_worker.engine import protocol
+from vllm_worker.plan.engine_checks import takes_fp8_cache
 from vllm_worker.plan.memory import Batch, batch_limits
 from vllm_worker.plan.setup import Parallel
 from vllm_worker.startup.preflight import Prepared
@@ -30,6 +32,9 @@ class Precautions(Protocol):
     def withdrawn(self) -> frozenset[str]: ...
 
     @property
+    def cures(self) -> tuple[dict[str, str], ...]: ...
+
+    @property
     def is_second_try(self) -> bool: ...
 
     @property
@@ -45,7 +50,8 @@ class Attempt:
     spec: protocol.Spec
     settings: CurrentSettings
     taken_back: Options  # of the worker's own choices
-    safer: Options  # what the precautions have changed
+    safer: Options  # what the cures and the precautions have changed
+    cured_variables: dict[str, str]  # those of the cures that are no options of vLLM's
 
 
 def plan_attempt(
@@ -62,6 +68,8 @@ def plan_attempt(
     for choice in sorted(precautions.withdrawn):
         taken_back |= prepared.fallbacks.get(choice, {})
     options = {name: value for name, value in (prepared.options | taken_back).items() if value is not None}
+    cured_options, cured_variables = _split(precautions.cures, prepared.setup.schema)
+    options |= cured_options
     safer = precautions.changes(options, batch_limits(options, prepared.setup.hardware), _measured(prepared, first))
     options |= safer
     stored_size = {"kv_cache_memory_bytes": stored_kv_bytes} if stored_kv_bytes else {}
@@ -70,7 +78,22 @@ def plan_attempt(
         env={**(cache_variables or {}), **_variables(prepared, is_first=first is None)},
         features=list(precautions.features(deployment.settings.features)),
     )
-    return Attempt(spec, _current_settings(prepared, options), taken_back, safer)
+    settings = _current_settings(prepared, options, cured_variables)
+    return Attempt(spec, settings, taken_back, cured_options | safer, cured_variables)
+
+
+def _split(cures: tuple[dict[str, str], ...], schema: Schema) -> tuple[Options, dict[str, str]]:
+    """Reads the cures as it would read the user's variables."""
+    options: Options = {}
+    variables = {}
+    for cure in cures:
+        for variable, text in cure.items():
+            name = variable.lower()
+            if name in schema.flags:
+                options[name] = parse_option(name, schema.flags[name], text)
+            else:
+                variables[variable] = text
+    return options, variables
 
 
 def _measured(prepared: Prepared, first: protocol.Facts | None) -> MeasuredCache | None:
@@ -97,13 +120,16 @@ def _variables(prepared: Prepared, *, is_first: bool) -> dict[str, str]:
     return env
 
 
-def _current_settings(prepared: Prepared, options: Options) -> CurrentSettings:
+def _current_settings(prepared: Prepared, options: Options, cured_variables: dict[str, str]) -> CurrentSettings:
     deployment = prepared.deployment
+    # An option's variable may be there and yet mean unset.
+    variables = {name: text for name, text in deployment.env.items() if name.lower() not in prepared.setup.schema.flags}
     stored = prepared.setup.metadata.checkpoint.quantization
     return CurrentSettings(
         options,
         stored_bits=(stored.bits or 8) if stored else None,
         quantization_was_asked="quantization" in deployment.options,
-        nccl_p2p_disabled=deployment.env.get("NCCL_P2P_DISABLE") == "1",
-        nccl_shm_disabled=deployment.env.get("NCCL_SHM_DISABLE") == "1",
+        takes_fp8_cache=takes_fp8_cache(prepared.setup),
+        variables=variables | cured_variables,
+        set_by_the_user=frozenset((*variables, *map(str.upper, deployment.options))),
     )

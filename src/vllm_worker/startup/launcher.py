@@ -5,11 +5,11 @@ import concurrent.futures
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from vllm_worker.config.deployment import Deployment
-from vllm_worker.config.flags import AUTO_CONTEXT, as_variables
+from vllm_worker.config.flags import AUTO_CONTEXT, Options, as_variables
 from vllm_worker.config.schema import Schema
 from vllm_worker.diagnosis.remedies import FP8_CACHE, LARGER_GPU, CurrentSettings, Remedy, advice
 from vllm_worker.engine.client import Client, trial_for
@@ -21,13 +21,14 @@ from vllm_worker.logs import log
 from vllm_worker.model.adapters import AdapterStore
 from vllm_worker.plan import report
 from vllm_worker.plan.advice import advise_after_start
+from vllm_worker.plan.engine_checks import takes_fp8_cache
 from vllm_worker.plan.parsers import takes_tools
 from vllm_worker.plan.probe import probe
 from vllm_worker.plan.verdict import context_floor
 from vllm_worker.startup.attempt import Attempt, Precautions, plan_attempt
 from vllm_worker.startup.compile_cache import CompileCache, cache_for
 from vllm_worker.startup.preflight import Prepared, prepare
-from vllm_worker.units import GIB
+from vllm_worker.units import GIB, gib
 
 FEATURES_CHOICE = "engine_features"  # among the worker's own choices, all of its features
 _MEMORY_RETURN_S = 10
@@ -46,6 +47,9 @@ class Engine:
     gpu: str = ""
     adapter_store: AdapterStore | None = None
     adapter_slots: int = 1  # in the host's RAM
+    changes: Options = field(default_factory=dict)  # what the worker has set after failures
+    phase_s: dict[str, float] = field(default_factory=dict)
+    planned_gib: dict[str, float] = field(default_factory=dict)  # by the keys of what its log reader measures
 
     @property
     def client(self) -> Client:
@@ -126,8 +130,9 @@ class Launcher:
         attempt = self._plan(precautions)
         if attempt.taken_back and not self._first:
             log.warning("Taking back the worker's own choice of %s.", ", ".join(map(str.upper, attempt.taken_back)))
-        if attempt.safer and attempt.safer != self._plan_of_a_plain_restart():
-            log.warning("Starting on a safer plan. To make it permanent, set %s.", as_variables(attempt.safer))
+        changes = self._changes(attempt)
+        if changes:
+            log.warning("Starting on a safer plan. To make it permanent, set %s.", as_variables(changes))
         process = self._process
         if process is None or not process.is_held:  # an engine that failed during the download counts for nothing
             await self._clear_the_way(precautions)
@@ -147,7 +152,7 @@ class Launcher:
         self._first = self._first or process.facts
         process.has_served = True
         asyncio.get_running_loop().run_in_executor(None, self._cache.publish)
-        return _engine(self._prepared, attempt, process, passed_trial)
+        return replace(_engine(self._prepared, attempt, process), passed_trial=passed_trial, changes=changes)
 
     def _plan(self, precautions: Precautions) -> Attempt:
         # A stored size is for a first attempt only, so that one that does not work here costs no more than that.
@@ -161,9 +166,10 @@ class Launcher:
             cache_variables=self._cache.variables(self._environ),
         )
 
-    def _plan_of_a_plain_restart(self) -> dict[str, int]:
-        """Any restart is given the size that was measured."""
-        return {"kv_cache_memory_bytes": self._first.kv_bytes} if self._first else {}
+    def _changes(self, attempt: Attempt) -> Options:
+        """Any restart is given the size that was measured, so that is no change."""
+        as_measured = ("kv_cache_memory_bytes", self._first.kv_bytes if self._first else None)
+        return dict(change for change in attempt.safer.items() if change != as_measured) | attempt.cured_variables
 
     def _begin(self, attempt: Attempt, headers: dict[str, Any] | None = None) -> EngineProcess:
         kernels = self._spawner.installation().kernels / str(self._prepared.setup.hardware.architecture)
@@ -171,7 +177,8 @@ class Launcher:
             self._cache.link_kernels(kernels)
         else:
             self._cache.unlink_kernels(kernels)
-        self._process = EngineProcess(self._spawner.fork_server(attempt.spec.features), attempt.settings)
+        server = self._spawner.fork_server(attempt.spec.features, attempt.cured_variables)
+        self._process = EngineProcess(server, attempt.settings)
         self._process.begin(attempt.spec, headers)
         return self._process
 
@@ -215,20 +222,22 @@ class Launcher:
         return self._prepared.was_mended
 
 
-def _engine(prepared: Prepared, attempt: Attempt, process: EngineProcess, passed_trial: bool) -> Engine:
+def _engine(prepared: Prepared, attempt: Attempt, process: EngineProcess) -> Engine:
     options = attempt.settings.options
     metadata = prepared.setup.metadata
+    budget = prepared.plan.budget
     store = AdapterStore(prepared.deployment, metadata.checkpoint, options.get("max_lora_rank", 0))
     return Engine(
         process,
         prepared.deployment,
         prepared.setup.schema,
-        passed_trial,
         parses_reasoning="reasoning_parser" in options,
         takes_tools=takes_tools(metadata),
         gpu=prepared.setup.hardware.name,
         adapter_store=store if prepared.deployment.settings.lora_sources else None,
         adapter_slots=options.get("max_cpu_loras", 1),
+        phase_s=prepared.phase_s | process.output.phase_s,
+        planned_gib={"weights_gib": gib(budget.weight_bytes), "kv_gib": gib(budget.kv_bytes)},
     )
 
 
@@ -241,7 +250,7 @@ def _check_context(prepared: Prepared, facts: Facts, first: Facts | None) -> Fai
     if is_chosen and prepared.deployment.settings.fit_check == "enforce" and length < context_floor(prepared.setup):
         remedies = (Remedy(f"set MAX_MODEL_LEN={length} to accept that"), FP8_CACHE, LARGER_GPU)
         message = f"Beside the weights, the KV cache holds a context of only {length} tokens."
-        fix = advice(remedies, CurrentSettings(prepared.options))
+        fix = advice(remedies, CurrentSettings(prepared.options, takes_fp8_cache=takes_fp8_cache(prepared.setup)))
         return Failure(Code.MODEL_DOES_NOT_FIT, message, fix, {"longest": length})
     return None
 
@@ -250,8 +259,13 @@ def _log_start(prepared: Prepared, process: EngineProcess, began_s: float, is_re
     measured = process.output.measured | asdict(process.facts)
     log.info("Memory, beside vLLM's own figures:\n  %s", "\n  ".join(report.table(prepared.plan, measured)))
     log.info("Features: %s.", ", ".join(process.facts.features) or "none, so this is plain vLLM")
-    phases = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in process.output.phase_s.items())
+    phases = _as_words(process.output.phase_s)
     if is_restart:
         log.info("Ready again after %.1f s: %s.", time.monotonic() - began_s, phases)
     else:
-        log.info("Ready after %.1f s: %s, %s.", time.monotonic() - began_s, prepared.phases, phases)
+        before = f"{_as_words(prepared.phase_s)} {prepared.download_speed}"
+        log.info("Ready after %.1f s: %s, %s.", time.monotonic() - began_s, before, phases)
+
+
+def _as_words(phase_s: dict[str, float]) -> str:
+    return ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in phase_s.items())

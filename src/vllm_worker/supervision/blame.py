@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from vllm_worker.diagnosis.wording import lasting_exception
+from vllm_worker.diagnosis.wording import is_only_a_death, lasting_exception
 from vllm_worker.failures import Code, Failure, Fault
 
 _SIGNALS_OF_A_BUG = ("SIGSEGV", "SIGABRT", "SIGFPE")  # the others come from the host, or from outside
+_NEVER_OF_A_HOST = ("ValueError", "TypeError", "KeyError", "AttributeError", "AssertionError", "NotImplementedError")
 _CAN_PASS = (Code.DISK_FULL, Code.MODEL_GATED, Code.MODEL_NOT_FOUND, Code.REVISION_NOT_FOUND)
 
 Group = tuple[int, int]  # the life of the engine that it was formed after, and its first member
@@ -25,7 +26,7 @@ def of_a_failed_start(failures: Sequence[Failure]) -> tuple[Whose, Failure]:
     last = failures[-1]
     cause = last.cause
     has_recurred = any(_same(last, earlier) for earlier in failures[:-1])
-    if last.code == Code.ENGINE_DEAD and cause.exception and has_recurred:
+    if is_only_a_death(last) and cause.exception and has_recurred:
         last = lasting_exception(cause.exception, cause.exception_text or "", cause.phase)
     if last.may_pass_elsewhere:
         return Whose.EITHER, last
@@ -70,6 +71,14 @@ class Suspicion:
     alone: bool = False
     last_cause: tuple[str, str | None, str | None] | None = None
     accused: bool = False
+    ran_well: bool = False  # since the last death, for longer than it took to die; it then holds up no other job
+
+    @property
+    def needs_a_turn(self) -> bool:
+        return self.group is not None or self.alone
+
+    def cleared(self) -> "Suspicion":
+        return replace(self, group=None, alone=False, ran_well=True)
 
 
 def after_a_death(
@@ -80,10 +89,12 @@ def after_a_death(
     From its second crash on, a job is a suspect. Each crash halves the suspects, until one runs alone.
     """
     cause = (failure.code, failure.cause.exception, failure.cause.signal)
-    after = [replace(victim, strikes=victim.strikes + 1, last_cause=cause) for victim in victims]
+    after = [replace(victim, strikes=victim.strikes + 1, last_cause=cause, ran_well=False) for victim in victims]
+    has_likelier_suspects = any(victim.strikes and not victim.ran_well for victim in victims)
+    bystanders = [number for number, victim in enumerate(victims) if victim.ran_well and has_likelier_suspects]
     suspects_by_group: dict[Group | None, list[int]] = defaultdict(list)
     for number, victim in enumerate(victims):
-        if victim.strikes and not failure.cause.hardware:
+        if victim.strikes and not failure.cause.hardware and number not in bystanders:
             suspects_by_group[victim.group].append(number)
 
     for group, suspects in suspects_by_group.items():
@@ -100,10 +111,28 @@ def after_a_death(
 
     for number, before in enumerate(victims):
         now = after[number]
-        has_narrowed = now.accused or now.group != before.group or now.alone != before.alone
-        if not (before.strikes and (has_narrowed or has_safer_plan)):
+        has_moved = now.group != before.group or now.alone != before.alone
+        has_narrowed = now.accused or (has_moved and not before.ran_well)  # or a slow culprit would go round for ever
+        if number in bystanders:
+            after[number] = before
+        elif not (before.strikes and (has_narrowed or has_safer_plan)):
             after[number] = replace(now, replays=before.replays + 1)
     return after
+
+
+@dataclass
+class Accusations:
+    """A sick host fails under some jobs and not under others, so it looks like one poison job after another."""
+
+    _first_by_cause: dict[object, int] = field(default_factory=dict)
+
+    def fall_on_the_host(self, failure: Failure, request: object) -> bool:
+        """Notes one. The same request, sent again, is no second job."""
+        is_of_the_software = failure.code == Code.ENGINE_DEAD and failure.cause.exception in _NEVER_OF_A_HOST
+        if is_of_the_software or failure.code in (Code.GPU_OUT_OF_MEMORY, Code.HOST_OUT_OF_MEMORY):
+            return False
+        fingerprint = hash(repr(request))
+        return self._first_by_cause.setdefault((failure.code, failure.cause.signal), fingerprint) != fingerprint
 
 
 def blamed(failure: Failure, deaths: int) -> Failure:
@@ -138,10 +167,13 @@ class RestartBudget:
         self._last_served_s = now_s
         self._culprits_left = min(_MOST_CULPRITS, self._culprits_left + 1 / _JOBS_PER_CULPRIT)
 
-    def note_death(self, life: int, now_s: float) -> None:
+    def is_long_past(self, death_s: float, now_s: float) -> bool:
         """An old death is forgotten only if a job has been served since."""
+        return now_s - death_s >= _WINDOW_S and death_s <= self._last_served_s
+
+    def note_death(self, life: int, now_s: float) -> None:
         for earlier, at_s in list(self._deaths_s.items()):
-            if now_s - at_s >= _WINDOW_S and at_s <= self._last_served_s:
+            if self.is_long_past(at_s, now_s):
                 del self._deaths_s[earlier]
         self._deaths_s[life] = now_s
 

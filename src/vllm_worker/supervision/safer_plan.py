@@ -1,7 +1,7 @@
 """The ladder of safer plans: what is done differently after the engine has failed. Pure decisions.
 
-A start that fails gets a second try or more memory, as its cause suggests. Then the worker takes back its own choices,
-and then it drops its features. Only when plain vLLM has failed too is anything blamed.
+A start that fails gets a second try, its cause's cure or more memory. Then the worker takes back its own choices, and
+then it drops its features. Only when plain vLLM has failed too is anything blamed.
 """
 
 import re
@@ -15,10 +15,12 @@ from vllm_worker.startup.attempt import MeasuredCache
 from vllm_worker.startup.launcher import FEATURES_CHOICE
 
 LAST_RUNG = 3
+_MOST_CURES = 4
 _SHARE_STEP = 0.04  # of the GPU
 _FIXED_CACHE_STEP = 0.1  # of a cache whose size was set
 
 _MAY_PASS = (Code.ENGINE_DEAD, Code.ENGINE_HUNG, Code.GPU_FAULT, Code.GPU_UNAVAILABLE, Code.STARTUP_TIMEOUT)
+_OF_A_HANG = (Code.ENGINE_HUNG, Code.STARTUP_TIMEOUT)
 _DOES_NOT_FIT = (Code.MODEL_DOES_NOT_FIT, Code.CONTEXT_DOES_NOT_FIT)
 _OF_MEMORY = (Code.GPU_OUT_OF_MEMORY, Code.HOST_OUT_OF_MEMORY, *_DOES_NOT_FIT)
 _OF_NO_OPTION = (Code.GPU_UNAVAILABLE, Code.DISK_FULL, Code.DOWNLOAD_FAILED, Code.MODEL_GATED, Code.MODEL_NOT_FOUND)
@@ -42,6 +44,7 @@ class Precautions:
     spawn: bool = False
     is_second_try: bool = False
     withdrawn: frozenset[str] = frozenset()  # choices of the worker's that it has taken back
+    cures: tuple[dict[str, str], ...] = ()  # the variables of each, in the order in which they were applied
 
     @property
     def are_none(self) -> bool:
@@ -53,6 +56,10 @@ class Precautions:
 
     def without(self, choice: str) -> "Precautions":
         return replace(self, withdrawn=self.withdrawn | {choice})
+
+    def cured_of(self, failure: Failure) -> "Precautions":
+        untried = [cure for cure in failure.cures if cure not in self.cures]
+        return replace(self, cures=(*self.cures, *untried[:1])[:_MOST_CURES])
 
     def features(self, asked: tuple[str, ...]) -> tuple[str, ...]:
         if self.is_plain:
@@ -96,10 +103,12 @@ def after_failed_start(precautions: Precautions, failure: Failure, chosen: Colle
     `chosen` names the worker's own choices that a start could do without.
     """
     if failure.code in _MAY_PASS and not precautions.is_second_try:
-        return replace(precautions, is_second_try=True, spawn=precautions.spawn or _may_be_the_fork(failure))
-    if failure.code in _OF_MEMORY:
+        again = replace(precautions, is_second_try=True, spawn=precautions.spawn or _may_be_the_fork(failure))
+        return again.cured_of(failure) if failure.code in _OF_A_HANG else again  # there is no time for two hangs
+    following = precautions.cured_of(failure)
+    if following == precautions and failure.code in _OF_MEMORY:
         following = _with_more_memory(precautions, failure)
-    else:
+    elif following == precautions:
         following = _without_a_choice(precautions, failure, chosen)
     if following == precautions and FEATURES_CHOICE in chosen:
         following = precautions.without(FEATURES_CHOICE)
@@ -113,11 +122,20 @@ def after_death(precautions: Precautions, failure: Failure) -> Precautions:
         return replace(precautions, spare_ram=True)
     if failure.cause.feature:
         return precautions.without(FEATURES_CHOICE)
+    if failure.code == Code.ENGINE_DEAD:  # a fault or a hang may have passed, and their cures would cost speed for good
+        return precautions.cured_of(failure)
     return precautions
+
+
+def once_expired(precautions: Precautions, at_first: Precautions) -> Precautions:
+    """Gives up what was done against deaths for lack of memory, once they are long past."""
+    return replace(precautions, rung=at_first.rung, keep_kv_cache=at_first.keep_kv_cache, spare_ram=at_first.spare_ram)
 
 
 def after_failed_restart(precautions: Precautions, failure: Failure, failures_in_a_row: int) -> Precautions:
     """The worker's choices have proved themselves by now. Its features go only if the failure recurs."""
+    if precautions.cured_of(failure) != precautions:
+        return precautions.cured_of(failure)
     if failure.code in _OF_MEMORY:
         return _with_more_memory(precautions, failure)
     if failures_in_a_row > 1 and failure.cause.signal not in _FROM_OUTSIDE:

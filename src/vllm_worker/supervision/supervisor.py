@@ -13,12 +13,13 @@ from vllm_worker.failures import Code, Failure, unexpected
 from vllm_worker.logs import log, log_bug
 from vllm_worker.startup.launcher import Engine, Launcher
 from vllm_worker.supervision import blame, safer_plan
-from vllm_worker.supervision.blame import RestartBudget, Whose, deaths_on_account
+from vllm_worker.supervision.blame import Accusations, RestartBudget, Whose, deaths_on_account
 from vllm_worker.supervision.gate import Gate, Ticket
 from vllm_worker.supervision.safer_plan import Precautions
 
 LOOK_AGAIN_S = 60
 STAND_BACK_S = 30
+_TICK_S = 0.5
 
 
 class State(Enum):
@@ -41,6 +42,9 @@ class Supervisor:
         self._gate = Gate()
         self._budget = RestartBudget(settings.max_engine_restarts)
         self._precautions = Precautions()
+        self._precautions_at_first = Precautions()  # of the first engine that served
+        self._last_oom_s = 0.0
+        self._accusations = Accusations()
         self._precautions_before: dict[Ticket, Precautions] = {}  # a suspect's first death
         self._accused: dict[Ticket, Failure] = {}  # waiting for the engine to show that it works without them
         self._failed_starts: list[Failure] = []
@@ -88,6 +92,7 @@ class Supervisor:
         try:
             await self._launcher.prepare(self._precautions)
             engine = await self._first_start()
+            self._precautions_at_first = self._precautions
             while True:
                 await self._serve(engine)
                 engine = await self._restart()
@@ -141,13 +146,40 @@ class Supervisor:
         self._gate.open()
         self._enter(State.READY)
         self._settle_if_idle()
-        await engine.watch(lambda: bool(self._gate.inside))
+        ticking = asyncio.create_task(self._keep_the_gates_time())
+        try:
+            await engine.watch(lambda: bool(self._gate.inside))
+        finally:
+            ticking.cancel()
         victims = sorted(self._gate.close(), key=lambda ticket: ticket.number)
         self._enter(State.STARTING)
         failure = await engine.autopsy([ticket.request for ticket in victims])
         log.error("The engine is down, with %d jobs in flight. %s", len(victims), failure)
+        self._let_old_precautions_expire(failure)
         self._judge(victims, failure)
         self._spend_a_restart(failure, victims)
+
+    async def _keep_the_gates_time(self) -> None:
+        """It counts ticks and not the clock, which runs on while a container is paused."""
+        while True:
+            await asyncio.sleep(_TICK_S)
+            self.pass_time(_TICK_S)
+
+    def pass_time(self, seconds: float) -> None:
+        was_isolating = self._gate.is_isolating
+        self._gate.pass_time(seconds)
+        # Long jobs need not end to show that the engine works without the accused.
+        if any(other.ran_s >= ticket.turn_s for ticket in self._accused for other in self._gate.inside):
+            self._settle(engine_works=True)
+        if self._gate.is_isolating != was_isolating:
+            self.on_change()
+
+    def _let_old_precautions_expire(self, failure: Failure) -> None:
+        now_s = time.monotonic()
+        if self._budget.is_long_past(self._last_oom_s, now_s):
+            self._precautions = safer_plan.once_expired(self._precautions, self._precautions_at_first)
+        if failure.code in (Code.GPU_OUT_OF_MEMORY, Code.HOST_OUT_OF_MEMORY):
+            self._last_oom_s = now_s
 
     def _judge(self, victims: list[Ticket], failure: Failure) -> None:
         before = self._precautions
@@ -160,6 +192,10 @@ class Supervisor:
             ticket.deaths.append(self._life)
             ticket.suspicion = suspicion
             ticket.alone = suspicion.alone
+            if suspicion.accused and self._accusations.fall_on_the_host(failure, ticket.request):
+                sick = replace(failure, message=f"{failure.message} It is the second job to meet that on this host.")
+                _tell(ticket, sick)
+                raise replace(sick)
             if suspicion.accused:
                 self._accused[ticket] = failure
                 self._precautions = self._precautions_before[ticket]  # what one job did must not slow the others
@@ -186,6 +222,15 @@ class Supervisor:
         for ticket, failure in accused.items():
             is_guilty = engine_works and self._budget.charge_to_a_job(ticket.deaths)
             _tell(ticket, blame.blamed(failure, len(ticket.deaths)) if is_guilty else replace(failure))
+            if is_guilty:
+                self._give_back_replays(ticket)
+
+    def _give_back_replays(self, culprit: Ticket) -> None:
+        """Deaths that were traced to one job cost the others nothing, or no long job would outlive a few culprits."""
+        for ticket in (*self._gate.inside, *self._gate.waiting):
+            if ticket is not culprit:
+                ticket.deaths = [life for life in ticket.deaths if life not in culprit.deaths]
+                ticket.suspicion = replace(ticket.suspicion, replays=min(ticket.suspicion.replays, len(ticket.deaths)))
 
     def _give_up(self, whose: Whose, failure: Failure) -> None:
         state, consequence = {

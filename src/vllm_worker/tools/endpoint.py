@@ -34,8 +34,9 @@ def is_setting(name: str, schema: Schema) -> bool:
 def endpoint_settings(offer: Offer, deployment: Deployment, *, cuda: str, volume: str = "") -> Endpoint:
     is_queue = deployment.settings.worker_mode == "queue"
     gpu = {"pools": [offer.pool.id], "count": offer.count, "minCudaVersion": cuda}
-    if offer.pool.excluded:
-        gpu["excludedTypes"] = [card.runpod_id for card in offer.pool.excluded]
+    slices = [card for card in offer.pool.cards if card.is_slice and offer.count > 1]  # a process can use only one
+    if offer.pool.excluded or slices:
+        gpu["excludedTypes"] = [card.runpod_id for card in (*offer.pool.excluded, *slices)]
     scaling = {"type": "REQUEST_COUNT", "requestCount": offer.share.users}
     endpoint: Endpoint = {
         "type": "QUEUE" if is_queue else "LOAD_BALANCER",

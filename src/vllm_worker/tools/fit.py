@@ -12,6 +12,7 @@ from rich.console import RenderableType
 from vllm_worker.config.flags import Options, as_text, as_variables
 from vllm_worker.failures import Failure
 from vllm_worker.plan import report
+from vllm_worker.plan.engine_checks import has_a_draft_head, takes_fp8_cache
 from vllm_worker.plan.quantization import precision
 from vllm_worker.plan.setup import Setup
 from vllm_worker.tools import offers
@@ -39,7 +40,7 @@ def alternatives(setup: Setup, best: Offer, choose: Callable[[Setup], Offer]) ->
         candidates["FP8 weights"] = {"quantization": "fp8"}
     for label, settings in candidates.items():
         offer = choose(setup.with_options(settings))
-        if _is_better(offer, best):
+        if _is_better(offer, best) and ("kv_cache_dtype" not in settings or takes_fp8_cache(offer.setup)):
             yield Alternative(label, settings, offer)
 
 
@@ -53,8 +54,7 @@ def _is_better(offer: Offer, best: Offer) -> bool:
 
 
 def draft_head_hint(offer: Offer) -> str | None:
-    shape = offer.setup.metadata.checkpoint.shape
-    if not (shape and shape.draft_layers and offer.speed) or "speculative_config" in offer.setup.options:
+    if not (has_a_draft_head(offer.setup) and offer.speed) or "speculative_config" in offer.setup.options:
         return None
     if offer.share.users > _MOST_USERS_FOR_A_DRAFT:
         return "The model has a draft head (MTP), which helps little with this many users on a worker."

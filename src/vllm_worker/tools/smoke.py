@@ -16,6 +16,7 @@ from vllm_worker.config.values import unquote
 from vllm_worker.engine.client import silence
 from vllm_worker.failures import Code
 from vllm_worker.jobs import routes, sse
+from vllm_worker.tools.first_day import CheckError, FirstDay, expect
 
 
 @dataclass(frozen=True)
@@ -92,10 +93,6 @@ def how_to_call(sample: Sample, url: str, model: str, *, with_key: bool = False,
 _PROMPT = TEXT.body
 
 
-class CheckError(Exception):
-    pass
-
-
 def base_url(typed: str) -> str:
     """Takes an endpoint's id, or any of its URLs."""
     url = re.sub(r"/(run|runsync|health|openai(/v1.*)?|v1(/.*)?)$", "", unquote(typed).rstrip("/"))
@@ -108,15 +105,15 @@ def base_url(typed: str) -> str:
 
 def run(args: Namespace) -> int:
     key = unquote(args.key or os.environ.get("RUNPOD_API_KEY", ""))
-    return int(asyncio.run(smoke(base_url(args.url), key, args.timeout)) is None)
+    return int(asyncio.run(smoke(base_url(args.url), key, args.timeout, is_full=args.full)) is None)
 
 
-async def smoke(url: str, key: str, timeout_s: float) -> Sample | None:
+async def smoke(url: str, key: str, timeout_s: float, *, is_full: bool = False) -> Sample | None:
     """Returns the sample of the endpoint's task, or None if a check fails."""
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=None)) as session:
         endpoint = _Endpoint(session, url)
-        for check in endpoint.checks():
+        for check in endpoint.checks(is_full):
             began_s = time.monotonic()
             try:
                 await asyncio.wait_for(check(), timeout_s)
@@ -134,7 +131,7 @@ class _Endpoint:
         self.has_queue = True
         self.sample = TEXT
 
-    def checks(self) -> Iterator[Callable[[], Awaitable[None]]]:
+    def checks(self, is_full: bool) -> Iterator[Callable[[], Awaitable[None]]]:
         """Each depends on what those before it found. The job goes first, as only it can wait out a cold start."""
         yield self.reachable
         yield self.job if self.has_queue else self.request
@@ -145,6 +142,10 @@ class _Endpoint:
         yield self.models
         if self.sample is TEXT:
             yield self.openai_stream
+        if is_full:
+            first_day = FirstDay(self._session, self._url, self._call, self._run if self.has_queue else None)
+            yield from (first_day.long_streams, first_day.cancel) if self.sample is TEXT else ()
+            yield first_day.report
 
     async def reachable(self) -> None:
         self.has_queue = "jobs" in await self._call("/health")  # otherwise it is in HTTP mode
@@ -153,7 +154,7 @@ class _Endpoint:
         async def ask(sample: Sample) -> Any:
             job = await self._run(sample.job)
             error = job.get("error", job["status"])
-            _expect(job["status"] == "COMPLETED" or error.startswith("{"), error)
+            expect(job["status"] == "COMPLETED" or error.startswith("{"), error)
             return job["output"][0] if job["status"] == "COMPLETED" else {"error": json.loads(error)}
 
         await self._find_task(ask)
@@ -171,9 +172,9 @@ class _Endpoint:
             reply = await ask(sample)
             if "error" not in reply:
                 self.sample = sample
-                return _expect(sample.answer(reply), "the answer is empty")
+                return expect(sample.answer(reply), "the answer is empty")
             errors.append(json.dumps(reply["error"]))
-            _expect(is_another_task(reply["error"]), errors[-1])
+            expect(is_another_task(reply["error"]), errors[-1])
         raise CheckError(errors[0])
 
     async def streamed_job(self) -> None:
@@ -185,25 +186,25 @@ class _Endpoint:
             if batch["status"] not in ("IN_QUEUE", "IN_PROGRESS"):
                 break
             await asyncio.sleep(0.2)
-        _expect(batch["status"] == "COMPLETED" and chunks, f"it ended {batch['status']} after {len(chunks)} chunks")
+        expect(batch["status"] == "COMPLETED" and chunks, f"it ended {batch['status']} after {len(chunks)} chunks")
 
     async def structured_failure(self) -> None:
         job = await self._run({"route": "/invocations"})
-        _expect(
+        expect(
             json.loads(job.get("error", "{}")).get("code") == Code.ROUTE_NOT_ALLOWED, "a private route was not refused"
         )
 
     async def models(self) -> None:
-        _expect((await self._call("/openai/v1/models"))["data"], "no model is listed")
+        expect((await self._call("/openai/v1/models"))["data"], "no model is listed")
 
     async def openai_stream(self) -> None:
         async with self._session.post(
             f"{self._url}/openai/v1/completions", json=_PROMPT | {"stream": True}
         ) as response:
-            _expect(response.ok, f"HTTP {response.status}")
+            expect(response.ok, f"HTTP {response.status}")
             events = sse.Parser().feed(await response.read())
-        _expect(events[-1].data is None, "the stream does not end with [DONE]")
-        _expect(any(choice["text"] for event in events for choice in event.choices), "the answer is empty")
+        expect(events[-1].data is None, "the stream does not end with [DONE]")
+        expect(any(choice["text"] for event in events for choice in event.choices), "the answer is empty")
 
     async def _run(self, job_input: dict[str, Any]) -> Any:
         job = await self._call("/run", {"input": job_input})
@@ -214,11 +215,6 @@ class _Endpoint:
 
     async def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         async with self._session.request("POST" if body else "GET", self._url + path, json=body) as response:
-            _expect(response.status != 401, "the key was refused; pass --key or set RUNPOD_API_KEY")
-            _expect(response.ok, f"HTTP {response.status} {(await response.text())[:600]}")
+            expect(response.status != 401, "the key was refused; pass --key or set RUNPOD_API_KEY")
+            expect(response.ok, f"HTTP {response.status} {(await response.text())[:600]}")
             return await response.json()
-
-
-def _expect(condition: object, otherwise: str) -> None:
-    if not condition:
-        raise CheckError(otherwise)

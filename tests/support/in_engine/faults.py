@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from transformers import AutoTokenizer
+from vllm import envs
 from vllm.distributed import get_tensor_model_parallel_rank
 
 try:
@@ -44,6 +45,11 @@ class Faults(AdapterLogitsProcessor):
             raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
         if os.environ.get("FAULT_AT_START") == "oom" and args[0].cache_config.kv_cache_memory_bytes == 2**30:
             raise torch.OutOfMemoryError(OOM)
+        if os.environ.get("FAULT_AT_START") == "curable":
+            if args[0].scheduler_config.max_num_seqs > 7:
+                raise ValueError("max_num_seqs (128) exceeds available Mamba cache blocks (7).")
+            if envs.VLLM_USE_DEEP_GEMM:
+                raise RuntimeError("Assertion error (deepgemm-src/csrc/apis/layout.hpp:60): Unknown SF transformation")
         if os.environ.get("FAULT_AT_START") == "bug":
             raise ValueError("The moon is in the wrong phase.")
 

@@ -1,0 +1,61 @@
+"""What vLLM checks at its start beside the size of the memory: state blocks, attention back ends and draft heads."""
+
+from vllm_worker.config.flags import Options
+from vllm_worker.model.shape import text_config
+from vllm_worker.plan.memory import Budget, batch_limits
+from vllm_worker.plan.quantization import precision
+from vllm_worker.plan.setup import Setup
+
+_NATIVE_FP8 = 8.9  # on older cards, only FlashInfer reads an FP8 cache
+_FLASHINFERS_VALUES_PER_HEAD = (2 * 64, 2 * 128, 2 * 256, 2 * 512)
+# These have attention sinks, or let an image's tokens see each other. FlashInfer does neither on those cards.
+_NOT_ON_FLASHINFER = ("gpt_oss", "mimo_v2", "gemma3", "gemma4", "paligemma", "molmo2", "bagel", "moondream3")
+# The types of model whose own draft head vLLM loads. Others, such as MiniMax-M2, have one that it does not.
+_WITH_A_DRAFT_HEAD = (
+    *("deepseek_v3", "deepseek_v32", "deepseek_v4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "qwen3_next"),
+    *("qwen3_5", "qwen3_5_moe", "nemotron_h", "ernie4_5_moe", "exaone_moe", "longcat_flash", "step3p5", "mimo"),
+)
+
+
+def takes_fp8_cache(setup: Setup) -> bool:
+    checkpoint = setup.metadata.checkpoint
+    if setup.hardware.device == "cpu" or setup.hardware.capability >= _NATIVE_FP8 or checkpoint.shape is None:
+        return True
+    is_latent = text_config(checkpoint.config).get("kv_lora_rank")
+    if is_latent or checkpoint.model_type.startswith(_NOT_ON_FLASHINFER):
+        return False
+    attention = [layers for layers in checkpoint.shape.caches if layers.kind != "state"]
+    return all(layers.values_per_head in _FLASHINFERS_VALUES_PER_HEAD for layers in attention)
+
+
+def has_a_draft_head(setup: Setup) -> bool:
+    checkpoint = setup.metadata.checkpoint
+    return bool(checkpoint.shape and checkpoint.shape.draft_layers) and checkpoint.model_type in _WITH_A_DRAFT_HEAD
+
+
+def sequences_with_state(setup: Setup, options: Options, budget: Budget) -> int | None:
+    """To capture its graphs, vLLM needs a block of a hybrid model's cache for each of MAX_NUM_SEQS.
+
+    Returns a number that is safe, or None if the present one is. It costs nothing, as a request takes several blocks.
+    """
+    block_bytes = budget.kv_layout.state_block_bytes()
+    if not block_bytes or options.get("enforce_eager") or setup.hardware.device == "cpu":
+        return None
+    blocks = int(budget.kv_bytes / block_bytes)
+    if blocks < 2 or blocks >= 1.2 * batch_limits(options, setup.hardware).sequences:
+        return None
+    return 1 << (int(blocks / 1.2).bit_length() - 1)  # a round number, so that workers share a compile cache
+
+
+def doubts_beyond_memory(setup: Setup, options: Options, budget: Budget) -> list[str]:
+    doubts = []
+    has_fp8_cache = precision(setup.metadata.checkpoint, options, setup.hardware).kv_value_bytes == 1
+    if has_fp8_cache and "int8" not in options.get("kv_cache_dtype", "") and not takes_fp8_cache(setup):
+        doubts.append(
+            f"vLLM will probably refuse an FP8 cache for this model on the {setup.hardware.name}. "
+            "Set KV_CACHE_DTYPE=bfloat16, or choose an Ada card or a newer one."
+        )
+    sequences = sequences_with_state(setup, options, budget)
+    if sequences:
+        doubts.append(f"The cache may hold state for too few sequences. Set MAX_NUM_SEQS={sequences}, or unset it.")
+    return doubts

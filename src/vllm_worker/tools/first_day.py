@@ -1,0 +1,115 @@
+"""The further checks of `vllm-worker smoke --full`: what only a real endpoint can show."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from vllm_worker.jobs import routes, sse
+from vllm_worker.units import gib
+
+STREAMS = 30
+_TOKENS = 512
+_MOST_TOKENS_TO_CANCEL = 8000  # which is what a cancel that does not work costs
+_LOOKS_FOR_AN_IDLE_ENGINE = 20
+_COUNTING = {"prompt": "1, 2, 3,", "ignore_eos": True, "stream": True}
+
+Samples = dict[str, list[Sample]]
+
+
+class CheckError(Exception):
+    pass
+
+
+def expect(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise CheckError(otherwise)
+
+
+@dataclass
+class FirstDay:
+    session: aiohttp.ClientSession
+    url: str
+    call: Callable[..., Awaitable[Any]]
+    run_job: Callable[[dict[str, Any]], Awaitable[Any]] | None  # in HTTP mode there are no jobs
+
+    async def long_streams(self) -> None:
+        tokens = await self._tokens_that_fit(_TOKENS)
+
+        async def flaw_of_one() -> str | None:
+            body = _COUNTING | {"max_tokens": tokens, "return_token_ids": True}
+            try:
+                async with self.session.post(f"{self.url}/openai{routes.COMPLETIONS}", json=body) as response:
+                    content = await response.read()
+            except aiohttp.ClientError as error:
+                return f"broke off with {type(error).__name__}"
+            return flaw_of(sse.Parser().feed(content), tokens) if response.ok else f"got HTTP {response.status}"
+
+        flaws = [flaw for flaw in await asyncio.gather(*(flaw_of_one() for _ in range(STREAMS))) if flaw]
+        if flaws:
+            raise CheckError(f"{len(flaws)} of {STREAMS} streams are not whole; the first {flaws[0]}")
+
+    async def cancel(self) -> None:
+        """Several choices make the job last, even on a fast engine."""
+        body = _COUNTING | {"max_tokens": await self._tokens_that_fit(_MOST_TOKENS_TO_CANCEL), "n": 4}
+        if self.run_job:
+            job_id = (await self.call("/run", {"input": body}))["id"]
+            batch = {"status": "IN_QUEUE", "stream": []}
+            while not batch["stream"] and batch["status"] in ("IN_QUEUE", "IN_PROGRESS"):
+                await asyncio.sleep(0.05)
+                batch = await self.call(f"/stream/{job_id}")
+            status = (await self.call(f"/cancel/{job_id}", {"id": job_id}))["status"]
+            expect(status == "CANCELLED", f"the job ended {status}")
+        else:
+            async with self.session.post(self.url + routes.COMPLETIONS, json=body) as response:
+                await response.content.readany()
+                response.close()
+        for _ in range(_LOOKS_FOR_AN_IDLE_ENGINE):
+            if not any(sample.value for sample in (await self._metrics())["vllm:num_requests_running"]):
+                return
+            await asyncio.sleep(0.5)
+        raise CheckError("the engine is still generating; if others are using the endpoint, that may be theirs")
+
+    async def report(self) -> None:
+        print(*report_lines(await self._metrics()), sep="\n")
+
+    async def _tokens_that_fit(self, wanted: int) -> int:
+        context = (await self.call("/openai/v1/models"))["data"][0]["max_model_len"]
+        return int(min(wanted, context - 32))
+
+    async def _metrics(self) -> Samples:
+        if self.run_job:
+            text = (await self.run_job({"route": routes.METRICS}))["output"][0]
+        else:
+            async with self.session.get(self.url + routes.METRICS) as response:
+                text = await response.text()
+        return defaultdict(list, {family.name: family.samples for family in text_string_to_metric_families(text)})
+
+
+def flaw_of(events: list[sse.Event], tokens: int) -> str | None:
+    """It counts the tokens that came, as the stream's own usage would not show a hole."""
+    came = sum(len(choice.get("token_ids") or ()) for event in events for choice in event.choices)
+    if came != tokens:
+        return f"has {came} of {tokens} tokens"
+    return None if events[-1].data is None else "does not end with [DONE]"
+
+
+def report_lines(samples: Samples) -> list[str]:
+    phases = [f"{each.labels['phase']} {each.value:.1f} s" for each in samples["vllm_worker_start_seconds"]]
+    features = [each.labels["name"] for each in samples["vllm_worker_feature"] if each.value]
+    changes = ["{variable}={value}".format_map(each.labels) for each in samples["vllm_worker_changed_setting"]]
+    lines = [
+        f"       Start: {', '.join(phases)}",
+        f"       Features: {', '.join(features) or 'none, so this is plain vLLM'}",
+        f"       Set after failures: {' '.join(changes) or 'nothing'}",
+    ]
+    for part, label in (("weights", "Weights"), ("kv", "KV cache")):
+        sizes = [each for each in samples["vllm_worker_memory_bytes"] if each.labels["part"] == part]
+        figures = ", ".join(f"{gib(each.value):.2f} GiB {each.labels['source']}" for each in sizes)
+        lines.append(f"       {label} on each GPU: {figures}")
+    return lines
