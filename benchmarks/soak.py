@@ -1,5 +1,7 @@
 """Runs mixed jobs while the engine is killed, stopped and run out of memory at random, and checks every answer.
 
+At the end the host falls sick, and the worker must leave with no more than one job blamed.
+
 .venv/bin/python -m benchmarks.soak
 """
 
@@ -22,7 +24,7 @@ from aiohttp import web
 from benchmarks import rig
 from tests.support.endpoint import chat, completion, events_in
 from tests.support.models import varied_model
-from tests.support.processes import WITH_FAULTS
+from tests.support.processes import WITH_FAULTS, is_running
 
 # With their weights. The search for a poison job takes several restarts.
 FAULTS = {
@@ -31,8 +33,12 @@ FAULTS = {
     "SIGKILL, and another during the restart": 3,
     "SIGSTOP": 2,
     "out of memory": 4,
+    "a pause of the whole worker": 2,
     "a poison job": 1,
 }
+PAUSE_S = 5  # longer than the stall timeout
+LONG_STREAM = {"prompt": "Long:", "temperature": 0, "max_tokens": 3000, "ignore_eos": True, "stream": True}
+SLOWLY = {"vllm_xargs": {"fault": "slow", "seconds": 0.01}}
 REFUSED_UPLOADS = 0.01
 JOBS_BETWEEN_FAULTS = 60  # at least; a job that meets fault after fault rightly fails
 WITH_TOOLS = {
@@ -104,6 +110,37 @@ async def next_core(run, other_than=None):
         await asyncio.sleep(0.02)
 
 
+async def pause(run):
+    """As FlashBoot does."""
+    family = [run.process, *run.process.children(recursive=True)]
+    for process in family:
+        process.suspend()
+    await asyncio.sleep(PAUSE_S)
+    for process in family:
+        process.resume()
+
+
+def submit_first(run, job):
+    submitted = run.board.submit(job)
+    run.board.queue.rotate()
+    return submitted
+
+
+async def blamed_on_a_sick_host(run, fault_file):
+    """Every reply fails at its twentieth token, and short jobs pass. Returns once the worker has left."""
+    fault_file.write_text("sick")
+    blamed = 0
+    for number in itertools.count():
+        job = run.board.submit(completion(f"Story {number}:", max_tokens=4 if number % 5 else 32, ignore_eos=True))
+        while job.status in ("IN_QUEUE", "IN_PROGRESS"):
+            if not is_running(run.process):
+                return blamed
+            await asyncio.sleep(0.05)
+        blamed += is_blamed(job)
+        if blamed > 1:
+            return blamed
+
+
 async def harm(run, fault, scratch):
     """Gives a job that was sent at that moment, once it has ended, and the seconds that this took."""
     core, began_s, probe = await next_core(run), time.monotonic(), completion()
@@ -111,15 +148,15 @@ async def harm(run, fault, scratch):
         probe = completion(vllm_xargs={"fault": "oom", "once": str(scratch / str(began_s))})
     elif fault == "a poison job":
         probe = completion(vllm_xargs={"fault": "poison"})
+    elif fault == "a pause of the whole worker":
+        await pause(run)
     elif fault == "SIGSTOP":
         core.suspend()
     else:
         (core.parent() if "engine process" in fault else core).kill()
     if "during the restart" in fault:
         (await next_core(run, other_than=core)).kill()
-    job = run.board.submit(probe)
-    run.board.queue.rotate()  # to the front
-    return await run.finish(job, None), time.monotonic() - began_s
+    return await run.finish(submit_first(run, probe), None), time.monotonic() - began_s
 
 
 async def main(args, scratch):
@@ -130,11 +167,12 @@ async def main(args, scratch):
         refuses = request.method == "POST" and chance.random() < REFUSED_UPLOADS
         return web.Response(status=chance.choice([429, 500, 503])) if refuses else await handler(request)
 
-    env = (
-        varied_model(scratch) | WITH_FAULTS | WITH_TOOLS | {"MAX_ENGINE_RESTARTS": "1000", "ENGINE_STALL_TIMEOUT": "2"}
-    )
+    env = varied_model(scratch) | WITH_FAULTS | WITH_TOOLS | {"FAULT_FILE": str(scratch / "fault")}
+    env |= {"MAX_ENGINE_RESTARTS": "1000", "ENGINE_STALL_TIMEOUT": "2"}
     async with rig.behind_endpoint(rig.OUR_WORKER, env, verbose=args.verbose, middlewares=[flaky_api]) as run:
         kinds = [(job, answer_of(await run.finish(run.board.submit(twin), None))) for job, twin in kinds_of_job()]
+        long_answer = answer_of(await run.finish(run.board.submit(LONG_STREAM), None))
+        long_streams = []
         jobs = [(run.board.submit(job), expected) for job, expected in chance.choices(kinds, k=args.jobs)]
         faults = iter(chance.choices(list(FAULTS), list(FAULTS.values()), k=args.faults))
         recovery_s, sizes, counts, calm_until = defaultdict(list), [], Counter(), 0
@@ -142,7 +180,11 @@ async def main(args, scratch):
             await run.finish(job, None)
             is_due = sum(map(len, recovery_s.values())) < number / (0.9 * args.jobs) * args.faults
             for fault in itertools.islice(faults, is_due and number > calm_until):
+                if fault == "a poison job":
+                    long_streams.append((submit_first(run, LONG_STREAM | SLOWLY), long_answer))
                 probe, took_s = await harm(run, fault, scratch)
+                for stream, _ in long_streams:  # or it would meet fault after fault
+                    await run.finish(stream, None)
                 recovery_s[fault].append(took_s)
                 is_right = is_blamed(probe) if fault == "a poison job" else probe.status == "COMPLETED"
                 counts["faults mishandled"] += not is_right
@@ -150,7 +192,8 @@ async def main(args, scratch):
             if number % (args.jobs // 5) == 0:
                 sizes.append((f"{run.process.memory_info().rss / 1e6:.0f}", str(run.process.num_fds())))
                 print(f"{number} jobs so far", flush=True)
-        for job, expected in jobs:
+        counts["blamed on a sick host, beyond one"] = max(0, await blamed_on_a_sick_host(run, scratch / "fault") - 1)
+        for job, expected in [*jobs, *long_streams]:
             differs = answer_of(job) != expected
             lost = job.retries > 0 or (job.status != "COMPLETED" and differs)
             counts.update(lost=lost, duplicated=run.ends[job.id] > 1, wrong=not lost and differs)

@@ -19,6 +19,7 @@ _PHASE_STARTS = (
 _MEASUREMENTS = (
     ("weights_gib", re.compile(r"Model loading took ([\d.]+) GiB")),
     ("kv_gib", re.compile(r"(?:Available KV cache memory: |(?:Explicitly|Auto) set \()(-?\d+\.?\d*)")),
+    ("kv_gib", re.compile(r"Extended KV cache to \d+ blocks \(([\d.]+) GiB")),  # from 0.35 on, the above is a bound
 )
 _SHARDS_LOADED = re.compile(r"Loading \w+ checkpoint shards.*\| (\d+)/\d+ \[")
 # vLLM repeats a record's prefix on each of its lines.

@@ -259,13 +259,8 @@ def _log_start(prepared: Prepared, process: EngineProcess, began_s: float, is_re
     measured = process.output.measured | asdict(process.facts)
     log.info("Memory, beside vLLM's own figures:\n  %s", "\n  ".join(report.table(prepared.plan, measured)))
     log.info("Features: %s.", ", ".join(process.facts.features) or "none, so this is plain vLLM")
-    phases = _as_words(process.output.phase_s)
+    phases = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in process.output.phase_s.items())
     if is_restart:
         log.info("Ready again after %.1f s: %s.", time.monotonic() - began_s, phases)
     else:
-        before = f"{_as_words(prepared.phase_s)} {prepared.download_speed}"
-        log.info("Ready after %.1f s: %s, %s.", time.monotonic() - began_s, before, phases)
-
-
-def _as_words(phase_s: dict[str, float]) -> str:
-    return ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in phase_s.items())
+        log.info("Ready after %.1f s: %s, %s.", time.monotonic() - began_s, prepared.phases, phases)

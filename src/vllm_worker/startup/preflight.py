@@ -40,10 +40,10 @@ class Prepared:
     setup: Setup
     plan: Plan
     options: Options  # the plan's, with the paths of what is now on disk
-    phase_s: dict[str, float] = field(default_factory=dict)
-    download_speed: str = ""
+    phases: str  # for the log
     was_mended: bool = False
     headers: dict[str, Any] = field(default_factory=dict)  # of weights that are on their way, by folder
+    phase_s: dict[str, float] = field(default_factory=dict)
 
     @functools.cached_property
     def fallbacks(self) -> dict[str, Options]:
@@ -85,7 +85,7 @@ def prepare(
         _warm_page_cache(parts.model, hardware.host_ram_bytes or 0, shards_loaded)
     options = plan.options | _paths(deployment, parts, downloader)
     options = {"disable_uvicorn_access_log": True} | options | {"allowed_media_domains": _NO_MEDIA_HOSTS}
-    prepared = Prepared(deployment, setup, plan, options, was_mended=any(part.copy for part in parts.all))
+    prepared = Prepared(deployment, setup, plan, options, "", was_mended=any(part.copy for part in parts.all))
     if _sets_up_without_weights(parts, options):
         headers = {downloader.destination(parts.model): joined_headers(parts.model.source, parts.model.weight_files)}
         downloader.place_of(parts.model, before_weights=partial(on_set_up, replace(prepared, headers=headers)))
@@ -94,7 +94,8 @@ def prepare(
     download_s = time.monotonic() - checked
     speed = f"at {downloader.fetched_bytes / MIB / download_s:.0f} MiB/s" if downloader.fetched_bytes else "(on disk)"
     log.info("Weights are in %s.", options["model"])
-    return replace(prepared, phase_s={"checks": checked - began, "download": download_s}, download_speed=speed)
+    phases = f"checks {checked - began:.1f} s, download {download_s:.1f} s {speed}"
+    return replace(prepared, phases=phases, phase_s={"checks": checked - began, "download": download_s})
 
 
 def _sets_up_without_weights(parts: Parts, options: Options) -> bool:

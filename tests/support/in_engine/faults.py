@@ -38,6 +38,17 @@ OOM = (
 )
 
 
+def fault_of_the_host():
+    file = Path(os.environ.get("FAULT_FILE", ""))
+    return file.read_text() if file.is_file() else ""
+
+
+def fail_at_the_twentieth_token(output_ids, logits):
+    if len(output_ids) >= 20:
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    return logits
+
+
 class Faults(AdapterLogitsProcessor):
     def __init__(self, *args):
         super().__init__(*args)
@@ -58,8 +69,7 @@ class Faults(AdapterLogitsProcessor):
 
     def apply(self, logits, *step):
         """While the file at FAULT_FILE exists, every step is slow or fails, as its text says."""
-        file = Path(os.environ.get("FAULT_FILE", ""))
-        fault = file.read_text() if file.is_file() else ""
+        fault = fault_of_the_host()
         if fault == "slow":
             time.sleep(0.02)
         elif fault == "ecc":
@@ -67,6 +77,8 @@ class Faults(AdapterLogitsProcessor):
         return super().apply(logits, *step)
 
     def new_req_logits_processor(self, params):
+        if fault_of_the_host() == "sick":
+            return fail_at_the_twentieth_token
         asked = params.extra_args or {}
         if (
             "fault" not in asked
