@@ -20,9 +20,11 @@ test: lint
 	$(BIN)/pytest -n 2
 
 # The same jobs and faults on plain vLLM, and then each hook's target renamed in turn.
+# QUICK=1 takes one case of each kind, as every restart of plain vLLM imports it twice.
+CASES := $(if $(QUICK),-m 'not thorough')
 test-plain: setup .venv-cuda/installed
-	ENGINE_FEATURES=none $(PYTEST) $(addprefix tests/real/test_,recovery.py jobs.py agents.py http.py) tests/shipping/test_manual.py
-	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib tests/features
+	ENGINE_FEATURES=none $(PYTEST) $(CASES) $(addprefix tests/real/test_,recovery.py jobs.py agents.py http.py) tests/shipping/test_manual.py
+	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib $(CASES) tests/features
 
 # Needs gcc, libfuse3-dev and the right to mount, which a container often lacks.
 test-volume: .venv/installed

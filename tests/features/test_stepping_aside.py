@@ -52,9 +52,10 @@ def changed_vllm(engine, folder, pattern, replacement):
     changes = 0
     for file in list((folder / "vllm").rglob("*.py")):
         text, count = re.subn(pattern, replacement, file.read_text())
-        if count or re.fullmatch(pattern, file.stem):
+        stem = replacement if re.fullmatch(pattern, file.stem) else file.stem
+        if count or stem != file.stem:
             file.unlink()
-            file.with_stem(re.sub(f"^(?:{pattern})$", replacement, file.stem)).write_text(text)
+            file.with_stem(stem).write_text(text)
             changes += count
     assert changes
     return {"ENGINE_PYTHON": str(engine), "PYTHONPATH": str(folder)}
@@ -75,7 +76,15 @@ def test_every_hook_is_listed_here(schema):
     assert set(re.findall(r"HOOK (\w+) (\w+)", printed)) == listed | {("spawnv_passfds", "fork")}  # which is Python's
 
 
-@pytest.mark.parametrize(("name", "features"), [*ON_THE_CPU.items(), ("start_mm_warmup_in_background", [])])
+def in_turn(features_by_name):
+    """The first hook of each feature stands for the others in a quick run."""
+    seen = set()
+    for name, features in features_by_name.items():
+        yield pytest.param(name, features, id=name, marks=[pytest.mark.thorough] * (seen >= set(features)))
+        seen.update(features)
+
+
+@pytest.mark.parametrize(("name", "features"), [*in_turn(ON_THE_CPU | {"start_mm_warmup_in_background": []})])
 def test_a_feature_whose_target_is_renamed_warns_once_and_the_worker_serves(one_layer, tmp_path, name, features):
     with deployed(one_layer | renamed(CPU_ENGINE, tmp_path, name)) as endpoint:
         reply = endpoint.output(STREAM)
@@ -85,7 +94,7 @@ def test_a_feature_whose_target_is_renamed_warns_once_and_the_worker_serves(one_
         assert "The start failed" not in endpoint.worker.log
 
 
-@pytest.mark.parametrize(("name", "features"), [*ON_CUDA.items(), ("available_kv_cache_memory_bytes", ["kv_size"])])
+@pytest.mark.parametrize(("name", "features"), [*in_turn(ON_CUDA | {"available_kv_cache_memory_bytes": ["kv_size"]})])
 def test_the_same_on_the_cuda_build(one_layer, tmp_path, name, features):
     env = one_layer | renamed(ENGINE, tmp_path, name) | null_gpu.build(ENGINE, tmp_path) | {"ENFORCE_EAGER": "true"}
     with deployed(env) as endpoint:

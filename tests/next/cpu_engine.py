@@ -40,6 +40,7 @@ def build_operations(source, torch, target):
     flags = ["-std=c++20", "-O1", "-mavx2", "-mfma", "-mf16c", "-fopenmp", "-DVLLM_CPU_EXTENSION", "-shared", "-fPIC"]
     folders = [source / "csrc", source / "csrc/cpu", torch / "include", torch / "include/torch/csrc/api/include"]
     command = ["g++", "-w", *flags, *(f"-I{folder}" for folder in folders), "-xc++", "-", "-o", target]
+    command += [f"-L{torch / 'lib'}", "-lc10", "-ltorch_cpu"]
     subprocess.run(command, input=code, text=True, check=True)
 
 

@@ -14,6 +14,7 @@ from tests.support.processes import WITH_FAULTS, is_running, wait_until
 from vllm_worker.engine.stall import shared_segments
 
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
+THOROUGH = pytest.mark.thorough
 LONG = {"max_tokens": 200, "ignore_eos": True}
 
 
@@ -73,10 +74,10 @@ def assert_same(events, whole):
     ("victim", "how", "diagnosis"),
     [
         ("engine_core", signal.SIGKILL, "engine_dead: The engine died of SIGKILL"),
-        ("engine_process", signal.SIGKILL, "engine_dead: The engine died of SIGKILL"),
-        ("fork_server", signal.SIGKILL, "engine_dead: The engine died of SIGKILL"),
+        pytest.param("engine_process", signal.SIGKILL, "engine_dead: The engine died of SIGKILL", marks=THOROUGH),
+        pytest.param("fork_server", signal.SIGKILL, "engine_dead: The engine died of SIGKILL", marks=THOROUGH),
         ("engine_core", signal.SIGSTOP, "engine_hung"),
-        ("engine_process", signal.SIGSTOP, "engine_hung"),
+        pytest.param("engine_process", signal.SIGSTOP, "engine_hung", marks=THOROUGH),
     ],
 )
 def test_jobs_are_replayed_and_streams_go_on_or_fail_as_retryable(endpoint, victim, how, diagnosis):
@@ -164,6 +165,7 @@ def test_agents_streams_go_on_from_their_tokens_with_their_ids(endpoint):
     assert kinds == ["message_start", "content_block_start", "content_block_stop", "message_delta", "message_stop"]
 
 
+@THOROUGH
 def test_a_stream_that_cannot_go_on_fails_as_retryable(endpoint):
     jobs = [completion(**LONG, temperature=1, presence_penalty=1), completion(**LONG, echo=True, logprobs=1)]
     streams, ends = interrupted(endpoint, jobs, lambda: endpoint.worker.engine_core().kill())
@@ -202,6 +204,7 @@ def test_a_bad_item_is_refused_before_vllm_validates_them_all(endpoint, bad):
     assert failure["message"] == "input.20 is not a valid input item."
 
 
+@THOROUGH
 def test_no_job_is_taken_while_the_engine_is_down(endpoint):
     endpoint.output(completion())
     fork_server, downs = endpoint.worker.fork_server(), endpoint.worker.log.count("The engine is down")
@@ -265,6 +268,7 @@ def test_a_reader_that_stalls_is_no_hang(endpoint, monkeypatch):
     assert stalled and endpoint.worker.log.count("The engine is down") == downs
 
 
+@THOROUGH
 def test_a_model_worker_in_its_own_process_as_on_several_gpus(one_layer, tmp_path):
     apart = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "DISTRIBUTED_EXECUTOR_BACKEND": "mp"}
     with deployed(one_layer | WITH_FAULTS | apart) as endpoint:
@@ -278,6 +282,7 @@ def test_a_model_worker_in_its_own_process_as_on_several_gpus(one_layer, tmp_pat
         assert segments and not [segment for segment in segments if segment.exists()]
 
 
+@THOROUGH
 def test_an_ecc_error_under_every_request_blames_no_job_and_ends_the_worker(one_layer, tmp_path):
     with deployed(one_layer | WITH_FAULTS | {"FAULT_FILE": str(tmp_path / "now")}) as endpoint:
         endpoint.output(completion())
