@@ -22,6 +22,7 @@ EDITS = {
         "if cls.get_cpu_architecture() == CpuArchEnum.X86 and not HAS_TRITON:": "if False:",
         "return not HAS_TRITON and cls.get_cpu_architecture() != CpuArchEnum.X86": "return True",
     },
+    "config/vllm.py": {'unsupported.append("custom logits processors")': "pass"},
     "v1/worker/cpu/sampler.py": {
         "            bad_words_state,\n        ]": "            bad_words_state,\n"
         "            *(__import__('pkgutil').resolve_name(name)(vllm_config, lp_req_state)\n"
