@@ -31,7 +31,7 @@ test-volume: .venv/installed
 	$(BIN)/pytest -o addopts=--import-mode=importlib tests/volume
 
 test-cuda: .venv/installed .venv-cuda/installed
-	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib tests/cuda
+	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib $(CASES) tests/cuda
 
 # Needs an NVIDIA GPU, and a Python with torch for it.
 TORCH_PYTHON ?= python3

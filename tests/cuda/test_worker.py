@@ -180,3 +180,23 @@ def test_the_checks_for_a_real_card_pass_as_far_as_they_can_here(on_gpu, engine_
     env = on_gpu | {"TORCH_PYTHON": str(engine_python), "NULL_GPU_FAULT_FILE": str(tmp_path / "fault")}
     options = ("-o", "addopts=--import-mode=importlib", "--basetemp", tmp_path / "run", "-k", "not comes_back")
     assert "4 passed" in run(sys.executable, "-m", "pytest", *options, "tests/gpu", env=env, cwd=ROOT)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "kv_lora_rank": 512},
+        {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "num_local_experts": 4, "head_dim": 64},
+    ],
+    ids=["latent attention", "attention sinks"],
+)
+def test_vllm_refuses_an_fp8_cache_on_ampere_where_the_planner_warns(on_gpu, entrypoint, one_layer, tmp_path, config):
+    small = {"num_hidden_layers": 2, "hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 16}
+    shutil.copytree(one_layer["MODEL_NAME"], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "config.json").write_text(json.dumps(config | small | {"vocab_size": 49152, "dtype": "bfloat16"}))
+    env = {"MODEL_NAME": str(tmp_path), "KV_CACHE_DTYPE": "fp8", "NULL_GPU": "1;NVIDIA A40;45416;8;6"}
+    with deployed(on_gpu | EAGER | one_layer | env, entrypoint) as endpoint:
+        wait_until(lambda: re.search("The start failed|Model loading took", endpoint.worker.log), 300)
+        assert "vLLM will probably refuse an FP8 cache" in endpoint.worker.log
+        assert "invalid_config: The model's attention back end does not take" in endpoint.worker.log

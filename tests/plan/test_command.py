@@ -43,6 +43,8 @@ def test_a_refusal_exits_with_1_but_is_one_object_in_json(folder, gpu, code):
         ("NVIDIA GeForce RTX 4090", "RTX 4090"),
         ("ampere-48", "AMPERE_48"),
         ("NVIDIA H100 80GB HBM3", "H100"),
+        ("h200 nvl", "H200 NVL"),
+        ("RTX PRO 6000 Blackwell Server Edition MIG 1g.24gb", "MIG 1g.24gb"),
         ("blackwell_96", "BLACKWELL_96"),
     ],
 )

@@ -163,23 +163,25 @@ def test_a_value_that_only_vllm_can_judge_is_named(one_layer):
         assert "COMPILATION_CONFIG" in failure["fix"]
 
 
-def test_short_jobs_under_a_backlog_are_fetched_ahead_and_long_ones_are_not(one_layer):
-    asked_for = []
-
+def test_jobs_are_fetched_ahead_only_while_short_ones_are_ending(one_layer):
     async def far_away(request, handler):
         await asyncio.sleep(0.15)
-        if "/job-take" in request.path:
-            asked_for.append(int(request.query.get("batch_size", 1)))
         return await handler(request)
 
-    with deployed(one_layer | WITH_FAULTS | {"MAX_CONCURRENCY": "2"}) as endpoint:
+    def taken_of_five_endless_jobs():
+        ids = [endpoint.submit(completion(**ENDLESS)) for _ in range(5)]
+        wait_until(lambda: endpoint.engine_gauge("num_requests_running") == 4)
+        time.sleep(2)  # for a poll, if there is one; and the worker forgets the short jobs
+        taken = [endpoint.status(job_id)["status"] for job_id in ids].count("IN_PROGRESS")
+        for job_id in reversed(ids):
+            endpoint.http.post(f"/cancel/{job_id}")
+        wait_until(lambda: endpoint.engine_gauge("num_requests_running") == 0)
+        return taken
+
+    with deployed(one_layer | WITH_FAULTS | {"MAX_CONCURRENCY": "4"}) as endpoint:
         endpoint.interfere = far_away
         endpoint.output(completion())
-        endpoint.wait([endpoint.submit(completion(max_tokens=1)) for _ in range(80)][-1])
-        assert max(asked_for) > 2
-        time.sleep(2)  # the worker forgets those
-        endpoint.output(completion())  # and the poll that was open has ended
-        ids = [endpoint.submit(completion(**ENDLESS)) for _ in range(3)]
-        wait_until(lambda: endpoint.engine_gauge("num_requests_running") == 2)
-        time.sleep(1)  # for a poll, if there were one
-        assert [endpoint.status(job_id)["status"] for job_id in ids] == ["IN_PROGRESS", "IN_PROGRESS", "IN_QUEUE"]
+        assert taken_of_five_endless_jobs() == 4
+        for _ in range(200):
+            endpoint.submit(completion(max_tokens=1))
+        assert taken_of_five_endless_jobs() == 5

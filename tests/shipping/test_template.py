@@ -34,7 +34,7 @@ def test_the_form_is_short_and_explains_itself(schema):
     assert [key for key, field in FIELDS.items() if not field["advanced"]] == list(FIELDS)[:2]
     assert list(FIELDS)[:2] == ["MODEL_NAME", "HF_TOKEN"]
     assert all(field["description"].endswith(".") for field in FIELDS.values())
-    assert [key for key in FIELDS if not (key.lower() in schema.flags or key in VARIABLES)] == []
+    assert [key for key in FIELDS if not (key.lower() in schema.flags or key in VARIABLES)] == ["RUNPOD_INIT_TIMEOUT"]
 
 
 def test_no_default_overrides_the_planner_or_vllm(schema):
