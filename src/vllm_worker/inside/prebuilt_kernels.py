@@ -136,12 +136,19 @@ def _build_into(folder: Path, kernel: Kernel) -> None:
 def _build(kernel: Kernel) -> None:
     from triton.backends.compiler import GPUTarget  # the CPU build has no Triton
     from triton.compiler import ASTSource, compile
+    from triton.language import dtype
+    from triton.runtime import JITFunction
 
     recipe = kernel.recipe
     place = {name: (index,) for index, name in enumerate(recipe["signature"])}
-    constants = {place[name]: value for name, value in recipe["constants"].items()}
+    constants = {
+        place[name]: dtype(value) if dtype.is_dtype(value) else value for name, value in recipe["constants"].items()
+    }
     hints = {place[name]: [["tt.divisibility", 16]] if name in recipe["aligned"] else [] for name in recipe["hinted"]}
-    source = ASTSource(pkgutil.resolve_name(recipe["kernel"]), recipe["signature"], constants, hints)
+    function = pkgutil.resolve_name(recipe["kernel"])
+    while not isinstance(function, JITFunction):  # a decorator that chooses some of its constants
+        function = function.fn
+    source = ASTSource(function, recipe["signature"], constants, hints)
     compile(source, target=GPUTarget("cuda", kernel.architecture, _WARP_SIZE), options=recipe["options"])
 
 
