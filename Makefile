@@ -47,7 +47,7 @@ test-gpu: .venv/installed
 test-next: test-next-cuda test-next-cpu
 
 test-next-cuda: .venv/installed .venv-next/vllm-$(NEXT_VLLM)
-	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib tests/next
+	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib $(CASES) tests/next
 
 # For a release that no image has yet. It leaves out the tests of what `make images` writes.
 try-next: .venv/installed .venv-next/vllm-$(NEXT_VLLM)

@@ -175,6 +175,7 @@ def test_plain_vllm_starts_and_names_and_survives_a_kernel_fault(on_gpu, entrypo
         wait_for_the_second_engine(endpoint)
 
 
+@pytest.mark.thorough
 def test_the_checks_for_a_real_card_pass_as_far_as_they_can_here(on_gpu, engine_python, tmp_path):
     """The null GPU's NVML does not see other processes' memory."""
     env = on_gpu | {"TORCH_PYTHON": str(engine_python), "NULL_GPU_FAULT_FILE": str(tmp_path / "fault")}

@@ -42,6 +42,7 @@ def test_it_starts_and_survives_a_kernel_fault(on_gpu, entrypoint, varied, tmp_p
         wait_for_the_second_engine(endpoint)
 
 
+@pytest.mark.thorough
 def test_the_plan_agrees_with_torchs_allocations(on_gpu, entrypoint, smollm2_folder, tmp_path):
     with deployed(on_gpu | EAGER | write_checkpoint(tmp_path, DENSE, smollm2_folder), entrypoint) as endpoint:
         wait_for(endpoint, "Ready after")

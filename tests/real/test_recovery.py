@@ -220,6 +220,8 @@ def test_no_job_is_taken_while_the_engine_is_down(endpoint):
     assert endpoint.wait(job_id)["status"] == "COMPLETED"
 
 
+@THOROUGH
+@pytest.mark.timeout(600)
 def test_a_poison_job_fails_alone_and_its_words_do_not_steer_the_diagnosis(endpoint):
     good = completion(max_tokens=40)
     expected = endpoint.output(good)["choices"][0]["text"]

@@ -62,7 +62,7 @@ class Deployed:
             job = self.status(job_id)
             return job["status"] not in ("IN_QUEUE", "IN_PROGRESS") and job
 
-        return wait_until(ended)
+        return wait_until(ended, 500)  # a job may sit through several restarts of plain vLLM
 
     def run(self, job_input):
         return self.wait(self.submit(job_input))
