@@ -79,6 +79,7 @@ def test_the_plan_agrees_with_torchs_allocations(on_gpu, entrypoint, smollm2_fol
     assert planned == pytest.approx(measured, abs=1)  # the plan allows for workspaces that only real kernels take
 
 
+@pytest.mark.thorough
 def test_an_allocators_out_of_memory_error_at_load(on_gpu, entrypoint, smollm2_folder, tmp_path):
     small = {"NULL_GPU": "1;NVIDIA RTX A4000;5800;8;6", "FIT_CHECK": "warn"}
     with deployed(
@@ -165,6 +166,7 @@ def test_two_ranks_build_a_quantized_model_while_its_weights_download(
         assert endpoint.worker.log.count("Initializing a V1 LLM engine") == 1
 
 
+@pytest.mark.thorough
 def test_plain_vllm_starts_and_names_and_survives_a_kernel_fault(on_gpu, entrypoint, one_layer, tmp_path):
     env = {"ENGINE_FEATURES": "none", "NULL_GPU_FAULT_FILE": str(tmp_path / "fault"), "MAX_JOB_REPLAYS": "0"}
     with deployed(on_gpu | EAGER | one_layer | env, entrypoint) as endpoint:
