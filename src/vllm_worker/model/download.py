@@ -19,6 +19,13 @@ from vllm_worker.model.locate import Located
 from vllm_worker.model.source import Folder, ObjectStore
 from vllm_worker.units import GIB, MIB, gib
 
+if TYPE_CHECKING:
+    from vllm_worker.model.hub import Repo
+
+_PARALLEL_FILES = 8
+_TICK_S = 0.5
+_LOG_EVERY_TICKS = 10
+_FETCHES_OF_A_BAD_FILE = 2
 _MOST_AT_A_TIME = 256 * MIB  # of each file, so that the caller gets back to watching
 
 
@@ -71,15 +78,6 @@ def _read_on(file: BinaryIO, digest: "hashlib._Hash", most_bytes: int) -> None:
         digest.update(piece)
 
 
-if TYPE_CHECKING:
-    from vllm_worker.model.hub import Repo
-
-_PARALLEL_FILES = 8
-_TICK_S = 0.5
-_LOG_EVERY_TICKS = 10
-_FETCHES_OF_A_BAD_FILE = 2
-
-
 @dataclass
 class Downloader:
     roots: list[Path]
@@ -88,9 +86,10 @@ class Downloader:
 
     def check_space(self, parts: list[Located]) -> None:
         remote = [part for part in parts if not isinstance(part.source, Folder | ObjectStore)]
-        for root in {self._root(part) for part in remote}:
+        placed = [(part, self._root(part)) for part in remote]  # finding a root writes to the volume
+        for root in {root for _, root in placed}:
             cache.remove_abandoned(root)
-            needed = sum(_Copy.of(part, root).missing_bytes() for part in remote if self._root(part) == root)
+            needed = sum(_Copy.of(part, root).missing_bytes() for part, its_root in placed if its_root == root)
             disk = shutil.disk_usage(root)
             free = disk.free
             if disk.total and needed > free:  # some mounts report no size at all
@@ -150,7 +149,7 @@ class Downloader:
                 copy.running_hashes.catch_up(copy.folder)
             now = copy.bytes_on_disk()
             idle_s = 0 if done or now != last or copy.hashing else idle_s + _TICK_S
-            ticks = ticks + 1
+            ticks += 1
             last = now
             if pending:
                 progress(repo=copy.repo.label, done_bytes=now - first, total_bytes=total_bytes)

@@ -11,7 +11,7 @@ from typing import Any
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import AUTO_CONTEXT, Options, as_variables
 from vllm_worker.config.schema import Schema
-from vllm_worker.diagnosis.remedies import FP8_CACHE, LARGER_GPU, CurrentSettings, Remedy, advice
+from vllm_worker.diagnosis.remedies import FP8_CACHE, LARGER_GPU, Remedy, advice
 from vllm_worker.engine.client import Client, trial_for
 from vllm_worker.engine.engine_process import EngineProcess
 from vllm_worker.engine.protocol import Facts
@@ -21,7 +21,6 @@ from vllm_worker.logs import log
 from vllm_worker.model.adapters import AdapterStore
 from vllm_worker.plan import report
 from vllm_worker.plan.advice import advise_after_start
-from vllm_worker.plan.engine_checks import takes_fp8_cache
 from vllm_worker.plan.parsers import takes_tools
 from vllm_worker.plan.probe import probe
 from vllm_worker.plan.verdict import context_floor
@@ -142,7 +141,7 @@ class Launcher:
         passed_trial = started and self._first is not None and await self._passes_trial(process)
         if not started or await process.is_down():
             raise await process.autopsy()
-        too_short = _check_context(self._prepared, process.facts, self._first)
+        too_short = _check_context(self._prepared, attempt, process.facts, self._first)
         if too_short:
             await process.stop()
             raise too_short
@@ -241,7 +240,7 @@ def _engine(prepared: Prepared, attempt: Attempt, process: EngineProcess) -> Eng
     )
 
 
-def _check_context(prepared: Prepared, facts: Facts, first: Facts | None) -> Failure | None:
+def _check_context(prepared: Prepared, attempt: Attempt, facts: Facts, first: Facts | None) -> Failure | None:
     """vLLM's `auto` settles for any length, however short."""
     length = facts.max_model_len
     if first and length < first.max_model_len:  # streams under way count on it
@@ -250,7 +249,7 @@ def _check_context(prepared: Prepared, facts: Facts, first: Facts | None) -> Fai
     if is_chosen and prepared.deployment.settings.fit_check == "enforce" and length < context_floor(prepared.setup):
         remedies = (Remedy(f"set MAX_MODEL_LEN={length} to accept that"), FP8_CACHE, LARGER_GPU)
         message = f"Beside the weights, the KV cache holds a context of only {length} tokens."
-        fix = advice(remedies, CurrentSettings(prepared.options, takes_fp8_cache=takes_fp8_cache(prepared.setup)))
+        fix = advice(remedies, attempt.settings)
         return Failure(Code.MODEL_DOES_NOT_FIT, message, fix, {"longest": length})
     return None
 
