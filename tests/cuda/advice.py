@@ -62,7 +62,8 @@ def set_up(cases, card, on_gpu):
     cards = f"8;{described.runpod_id};{int(described.usable_gib * 1024)};{major};{minor}"
     installation = Installation.find(on_gpu)
     env = engine_environment(os.environ | on_gpu, installation.stored_schema())
-    env |= {"NULL_GPU": cards, "VLLM_CACHE_ROOT": str(installation.home), "VLLM_LOGGING_LEVEL": "ERROR"}
+    env |= {"NULL_GPU": cards, "VLLM_CACHE_ROOT": str(installation.home), "VLLM_LOGGING_LEVEL": "CRITICAL"}
+    env["TRANSFORMERS_VERBOSITY"] = "error"
     lines = [{"arguments": case.arguments, "kv_bytes": int(case.plan.budget.kv_bytes)} for case in cases]
     with tempfile.NamedTemporaryFile("r") as results:
         command = [installation.python, ROOT / "tests/support/in_engine/set_up_models.py", results.name]
@@ -99,7 +100,12 @@ def main(paths):
         for card in os.environ.get("CARDS", ",".join(GENERATIONS)).split(","):
             cases = [case for folder in folders for case in cases_of(folder, card, schema)]
             complaints = list(filter(None, map(complaint, cases, set_up(cases, card, env))))
-            print(*complaints, f"{card}: {len(cases) - len(complaints)} of {len(cases)} get through.", sep="\n", flush=True)
+            print(
+                *complaints,
+                f"{card}: {len(cases) - len(complaints)} of {len(cases)} get through.",
+                sep="\n",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

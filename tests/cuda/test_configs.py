@@ -8,9 +8,10 @@ from dataclasses import astuple
 
 import pytest
 
-from tests.cuda.checkpoints import DENSE
+from tests.cuda import advice
+from tests.cuda.checkpoints import DENSE, HYBRID, QUANTIZED
 from tests.support import ROOT
-from tests.support.models import setup_for
+from tests.support.models import QWEN3_30B_A3B, setup_for
 from vllm_worker.config import images
 from vllm_worker.config.flags import to_arguments
 from vllm_worker.config.schema import shipped_schema
@@ -95,3 +96,29 @@ def test_the_planner_refuses_only_what_vllm_refuses_and_knows_its_batch(settle, 
         if "error" not in result:
             assert make_plan(setup).failure is None, setup.options
             assert list(astuple(batch_limits(setup.options, A40))) == result["batch"]
+
+
+IN_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+SAMPLE = {
+    "awq": QUANTIZED,
+    "fp8-experts": QWEN3_30B_A3B | {"quantization_config": IN_BLOCKS},
+    "hybrid": {
+        **HYBRID,
+        "text_config": HYBRID["text_config"]
+        | {"hidden_size": 5120, "intermediate_size": 17408, "num_attention_heads": 24, "num_key_value_heads": 4}
+        | {"head_dim": 256, "linear_num_value_heads": 48, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        | {"num_hidden_layers": 64, "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 16}
+        | {"mtp_num_hidden_layers": 1},
+        "vision_config": {"depth": 1, "out_hidden_size": 5120, "num_heads": 16},
+    },
+}
+
+
+@pytest.mark.parametrize(
+    "card", [pytest.param(card, marks=[pytest.mark.thorough] * (card != "A40")) for card in advice.GENERATIONS]
+)
+def test_what_fit_advises_gets_through_vllms_set_up(on_gpu, schema, tmp_path, card):
+    folders = [advice.folder_for(config, name, tmp_path) for name, config in SAMPLE.items()]
+    cases = [case for folder in folders for case in advice.cases_of(folder, card, schema)]
+    assert len(cases) >= 10
+    assert list(filter(None, map(advice.complaint, cases, advice.set_up(cases, card, on_gpu)))) == []

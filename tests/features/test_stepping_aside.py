@@ -24,7 +24,7 @@ ON_THE_CPU = {
     "load_weights": ["early_setup"],
     "_create_grammar": ["guards", "resume"],
     "accept_tokens": ["guards", "resume"],
-    "fill_bitmask": ["guards"],
+    **{name: ["guards"] for name in ("fill_bitmask", "parse_mm_data", "safe_to_dense")},
     "generate": ["pacing", "resume"],
     "add": ["pacing"],
     **{name: ["resume"] for name in ("from_new_request", "update", "get_next_output_text", "reasoning_ended", "clone")},

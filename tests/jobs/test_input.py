@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,7 +9,7 @@ from vllm_worker.config.settings import Settings
 from vllm_worker.failures import Failure, Fault
 from vllm_worker.jobs import preparation, routes
 from vllm_worker.jobs.calls import read_job
-from vllm_worker.jobs.limits import check_limits
+from vllm_worker.jobs.limits import check_input_items, check_limits
 
 HELLO = [{"role": "user", "content": "Hi"}]
 
@@ -86,9 +88,11 @@ def nested(depth):
         ({"a": "x" * 19_992}, {"a": "x" * 19_993}, "MAX_REQUEST_BYTES"),
         ({"prompt": "\U0001f642"}, {"prompt": "\ud83d"}, "lone surrogate"),
         ({"vllm_xargs": {"a": 1}}, {"vllm_xargs": {"vllm_worker_pace_s": 9}}, "reserved"),
-        ({"encoding_format": "base64"}, {"encoding_format": "bytes"}, "base64"),
+        ({"top_p": "0.5"}, {"top_p": " NaN"}, "NaN or infinite"),
+        ({"logit_bias": {"1": "2"}}, {"logit_bias": {"1": "-inf"}}, "NaN or infinite"),
+        ({"a": [{"b": 1e308}]}, {"a": [{"b": float("inf")}]}, "NaN or infinite"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_limits(at_the_limit, past_it, words):
     settings = Settings(max_request_bytes=20_000)
@@ -134,7 +138,7 @@ def schema_of(**schema):
         ({"messages": HELLO}, {"messages": [1] * 100}, "messages.0 is not an object"),
         ({"prompt": [1] * 10**5}, {"prompt": [1, {}] * 10**4}, "MAX_ITEMS"),
         ({"messages": [{"content": [{}] * 4000}] * 8}, {"messages": [{"content": [{}] * 4000}] * 9}, "MAX_ITEMS"),
-        ({"stop_token_ids": [1] * 1024}, {"stop_token_ids": [1] * 1025}, "1,024"),
+        ({"logit_bias": dict.fromkeys(map(str, range(10**5)), 1)}, {"allowed_token_ids": [1] * 10**6}, "VOCABULARY"),
         ({"stop": "a" * 16_000}, {"stop": ["a" * 220_000]}, "16,000"),
         (schema_of(minItems=10_000, maxItems=2**53), schema_of(minItems=100_000), "minItems"),
         (schema_of(enum=["a"] * 5000), {"structured_outputs": {"json": '{"minLength": 1e6}'}}, "minLength"),
@@ -145,5 +149,13 @@ def schema_of(**schema):
 )
 def test_limits_on_what_costs_more_than_its_size(at_the_limit, past_it, words):
     check_limits(at_the_limit, Settings(), input_is_batch=True)
-    with pytest.raises(Failure, match=words):
+    with pytest.raises(Failure, match=words) as raised:
         check_limits(past_it, Settings(), input_is_batch=True)
+
+    for variable in re.findall(r"MAX_\w+", raised.value.fix):
+        check_limits(past_it, Settings(**{variable.lower(): 10**7}), input_is_batch=True)
+
+
+def test_an_item_reference_names_the_clients_two_ways_out():
+    with pytest.raises(Failure, match=r"store: false.*\.chat\(\)"):
+        check_input_items({"input": [{"type": "item_reference", "id": "msg_1"}]})

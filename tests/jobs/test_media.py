@@ -1,10 +1,13 @@
 """Only loopback servers of the tests' own are ever contacted. Other addresses are judged as text."""
 
 import asyncio
+import base64
+import io
 
 import aiohttp
 import pytest
 from aiohttp import web
+from PIL import Image
 
 from tests.support.endpoint import serving
 from vllm_worker.config.deployment import read_deployment
@@ -31,8 +34,10 @@ def asked():
 async def server(asked):
     async def handle(request):
         asked.append(request.path)
-        status = {"/moved": 302, "/gone": 404}.get(request.path, 200)
-        return web.Response(status=status, body=b"png", headers={"Content-Type": "image/png", "Location": "/a.png"})
+        hiccup = 200 if asked[1:] else 429
+        status = {"/moved": 302, "/gone": 404, "/down": 503, "/hiccup": hiccup}.get(request.path, 200)
+        headers = {"Content-Type": "image/png", "Location": request.query.get("to", "/a.png")}
+        return web.Response(status=status, body=b"png", headers=headers)
 
     async with serving(handle) as url:
         yield url
@@ -61,7 +66,9 @@ async def test_a_public_address_is_fetched_and_inline_media_is_left_alone(server
 @pytest.mark.parametrize(
     ("path", "env", "words"),
     [
-        ("/moved", {}, "redirects"),
+        ("/moved", {"VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0"}, "redirects"),
+        ("/moved?to=/moved?to=file:///a.png", {}, "Local files are refused"),
+        ("/moved?to=http://localhost/a.png", {"ALLOWED_MEDIA_DOMAINS": "127.0.0.1"}, "redirects is not among"),
         ("/gone?signature=secret", {}, "HTTP 404"),
         ("/large", {"MAX_MEDIA_BYTES": "2"}, "MAX_MEDIA_BYTES"),
         ("/other", {"ALLOWED_MEDIA_DOMAINS": "images.example"}, "ALLOWED_MEDIA_DOMAINS"),
@@ -108,3 +115,41 @@ async def test_waiting_for_a_turn_does_not_count_against_a_urls_time(monkeypatch
         body = {"messages": [{"role": "user", "content": [PARTS[0](f"{url}/{n}") for n in range(32)]}]}
         await inline_media(body, read_deployment({"MODEL_NAME": "org/model"} | ALLOWED, WITHOUT_ENGINE))
     assert (len(answered), most) == (32, 8)
+
+
+@pytest.mark.parametrize("path", ["/moved", "/hiccup"])
+async def test_a_redirect_is_followed_and_a_hiccup_survived(server, path):
+    assert await inlined(PARTS[0](server + path), **ALLOWED) == PARTS[0](INLINED)
+
+
+async def test_a_host_that_stays_down_is_retryable(server, asked):
+    with pytest.raises(Failure, match="HTTP 503") as raised:
+        await inlined(PARTS[0](f"{server}/down"), **ALLOWED, VLLM_MEDIA_FETCH_MAX_RETRIES="2")
+    assert (raised.value.retryable, len(asked)) == (True, 2)
+
+
+async def test_a_redirect_to_a_private_address_is_refused(server, asked, monkeypatch):
+    monkeypatch.setattr("vllm_worker.jobs.media.is_public", lambda address: not asked)
+    with pytest.raises(Failure, match="private, loopback or link-local"):
+        await inlined(PARTS[0](f"{server}/moved?to={server.replace('127.0.0.1', 'localhost')}/a.png"))
+    assert asked == ["/moved"]
+
+
+def image(side, kind):
+    Image.new("L", (side, side)).save(saved := io.BytesIO(), kind)
+    return base64.b64encode(saved.getvalue()).decode()
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda data: PARTS[0](f"data:image/png;base64,{data}"),
+        lambda data: PARTS[2](f"data:video/jpeg;base64,{image(1, 'JPEG')},{data}"),
+        lambda data: {"type": "image", "source": {"type": "base64", "data": data}},
+    ],
+)
+async def test_pixels_are_counted_from_the_headers(kind, part):
+    await inlined(part(image(99, kind)), MAX_REQUEST_PIXELS="10k")
+    with pytest.raises(Failure, match="MAX_REQUEST_PIXELS"):
+        await inlined(part(image(101, kind)), MAX_REQUEST_PIXELS="10k")

@@ -59,3 +59,17 @@ def test_an_fp8_cache_is_advised_and_fits_only_where_a_back_end_takes_it(setup, 
     on_card = functools.partial(setup, LLAMA31_8B | change, 15, find_hardware(card, 1))
     assert make_plan(on_card(KV_CACHE_DTYPE="fp8")).verdict == ("fits" if is_taken else "tight")
     assert any("kv_cache_dtype" in way.settings for way in ways_out(on_card(MAX_MODEL_LEN="60000"))) == is_taken
+
+
+@pytest.mark.parametrize(
+    ("change", "tensor"),
+    [
+        ({}, 8),
+        ({"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}, "intermediate_size": 13824}, 4),
+        ({"vision_config": {"num_heads": 12}}, 4),
+    ],
+)
+def test_a_model_is_split_only_where_groups_and_towers_stay_whole(setup, change, tensor):
+    on_eight = functools.partial(setup, LLAMA31_8B | change, 15, find_hardware("A40", 8))
+    assert make_plan(on_eight()).options["tensor_parallel_size"] == tensor
+    assert make_plan(on_eight(TENSOR_PARALLEL_SIZE="8")).verdict == ("fits" if tensor == 8 else "tight")

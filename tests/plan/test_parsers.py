@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.support.models import TINY, card, setup_for, write_files
-from vllm_worker.plan import report
+from vllm_worker.config import images
+from vllm_worker.plan import parsers, report
 from vllm_worker.plan.verdict import make_plan
 
 AUTO = {"TOOL_CALL_PARSER": "auto", "REASONING_PARSER": "auto"}
@@ -37,6 +38,10 @@ def chosen(tmp_path, schema):
         ("{{ messages[0].content.split('</think>')[-1] }}" + JSON_CALLS, ["hermes", None]),
         ("{{ tools }}[gMASK]<tool_call><arg_key><think>{{ enable_thinking }}", ["glm47", "glm47"]),
         ("{{ tools }}<tool_call><arg_key>", [None, None]),
+        ("{{ tools }}<role><tool_call><arg_key><think>", ["ling3", "ling3"]),
+        ("{{ tools }}]<]minimax[>[<tool_call><mm:think>", ["minimax_m3", "minimax_m3"]),
+        ('{{ tools }}<function name="f"><param name="p">', ["minicpm5", None]),
+        ("{{ tools }}<ifm|tool_call><ifm|think>", ["k2_horizon", "k2_horizon"]),
         ("<tools> go in <tool_call> with arguments " + TURN, [None, None]),
         (TURN + "{{ 1 / 0 }}<think>", [None, None]),
         (None, [None, None]),
@@ -76,3 +81,18 @@ def test_the_log_points_to_auto_and_tools_that_nothing_can_read_are_refused(tmp_
     assert "REASONING_PARSER=auto" in make_plan(setup_for(tmp_path, TINY, 1, card(24), schema)).notes[0]
     refused = make_plan(setup_for(tmp_path, TINY, 1, card(24), schema, ENABLE_AUTO_TOOL_CHOICE="1"))
     assert refused.failure.message == "ENABLE_AUTO_TOOL_CHOICE needs TOOL_CALL_PARSER."
+
+
+@pytest.mark.parametrize(("beginning", "parsers"), parsers._BY_ARCHITECTURE.items())
+def test_a_family_with_parsers_of_its_own_is_known_by_its_architecture(chosen, beginning, parsers):
+    architecture = min((name for name in images.NEXT.architectures if name.startswith(beginning)), key=len)
+    template = JSON_CALLS + "{# <think> </think> #}"
+    assert chosen(template, architectures=[architecture]) == [parsers.tool, parsers.reasoning]
+
+
+@pytest.mark.parametrize(("stated", "is_warned_of"), [("hermes", True), ("qwen3_xml", False), ("qwen3_coder", False)])
+def test_a_stated_parser_that_contradicts_the_files_stays_with_a_warning(tmp_path, schema, stated, is_warned_of):
+    write_files(tmp_path, {"chat_template.jinja": XML_CALLS.encode()})
+    plan = make_plan(setup_for(tmp_path, TINY, 1, card(24), schema, TOOL_CALL_PARSER=stated))
+    assert plan.options["tool_call_parser"] == stated
+    assert any("call for qwen3_coder" in note for note in plan.notes) == is_warned_of

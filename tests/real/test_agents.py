@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support.endpoint import completion, deployed, events_in, in_thread, over_http, serving, text_in
+from tests.support.endpoint import completion, deployed, events_in, failure_of, in_thread, over_http, serving, text_in
 from tests.support.hub import Hub, Repo
 from tests.support.manual import guide, run_example
 from tests.support.models import safetensors, write_files
@@ -53,6 +53,9 @@ def world(varied, tmp_path_factory):
             "LORA_SOURCES": f"acme, {folder}/adapters",
             "MAX_LORAS": "2",
             "MAX_CPU_LORAS": "2",
+            "MAX_CONCURRENCY": "2",
+            "LORA_RECHECK_INTERVAL": "0.001",
+            "LORA_WAIT_TIMEOUT": "10",
         }
         yield hub
 
@@ -99,13 +102,19 @@ def test_an_adapter_is_fetched_once_however_many_ask(endpoint, world):
     assert "adapter_model.bin" not in [name for name, _, _ in world.sent]
 
 
-def test_a_slow_fetch_holds_up_no_other_job(endpoint, world):
+def test_jobs_that_wait_for_an_adapter_hold_no_slot_and_fail_as_retryable(endpoint, world):
     world.repos["acme/slow"], world.mishaps = Repo(adapter(3)), ["stall"]
-    job_id = endpoint.submit(completion(model="acme/slow"))
+    job_ids = [endpoint.submit(completion(model="acme/slow")) for _ in range(8)]
     wait_until(lambda: not world.mishaps)
-    assert text_of(endpoint, "acme/support-bot")
-    assert endpoint.status(job_id)["status"] == "IN_PROGRESS"
-    endpoint.http.post(f"/cancel/{job_id}")
+
+    assert text_of(endpoint, "org/base")
+    assert {endpoint.status(job_id)["status"] for job_id in job_ids} == {"IN_PROGRESS"}
+    write_files(world.folder / "adapters/mended", adapter(module="mlp.third_eye"))
+    assert "expected target modules" in endpoint.failure(completion(model="mended"))["message"]
+
+    assert all(failure_of(endpoint.wait(job_id))["retryable"] for job_id in job_ids)
+    write_files(world.folder / "adapters/mended", adapter())
+    wait_until(lambda: endpoint.run(completion(model="mended"))["status"] == "COMPLETED")
 
 
 def test_adapters_are_evicted_and_come_back(endpoint, world):
@@ -114,8 +123,21 @@ def test_adapters_are_evicted_and_come_back(endpoint, world):
         write_files(world.folder / "adapters" / name, adapter(number - 1.5))
     first = [text_of(endpoint, name) for name in names]
     assert [model.id for model in endpoint.openai.models.list()] == ["org/base", *names[2:]]
-    shutil.rmtree(world.folder / "adapters/team")
     assert [text_of(endpoint, name) for name in names] == first
+    assert endpoint.worker.log.count("Fetched the adapter 'team/") == 4
+
+
+def test_an_adapter_that_is_changed_or_removed_is_noticed(endpoint, world):
+    folder = write_files(world.folder / "adapters/changing", adapter(1))
+    before = text_of(endpoint, "changing")
+
+    write_files(folder, adapter(-2, base_model_name_or_path="org/another"))
+    reply = endpoint.output(completion(model="changing"))
+    assert reply["choices"][0]["text"] != before
+    assert "trained on 'org/another'" in reply["warnings"][0]
+
+    shutil.rmtree(folder)
+    assert endpoint.failure(completion(model="changing"))["status"] == 404
 
 
 @pytest.mark.feature("resume")
@@ -130,7 +152,8 @@ def test_a_stream_keeps_its_adapter_through_a_crash(endpoint, tmp_path):
 @pytest.mark.parametrize(
     ("files", "reason"),
     [
-        (adapter(base_model_name_or_path="org/another"), "trained on 'org/another'"),
+        (adapter(float("nan")), "NaN"),
+        (adapter(module="attention.o_proj"), "has no module"),
         (adapter(rank=128), "its rank is 128, and MAX_LORA_RANK is 64"),
         (adapter(width=32), "another size"),
         (adapter(modules_to_save=["lm_head"]), "modules_to_save"),

@@ -90,7 +90,7 @@ def test_the_key(server, headers, status):
         ("/v1/completions", b'{"prompt": ', 400),
         ("/v1/completions", b"[" * 5000, 400),
         ("/v1/completions", b" " * 100_001, 413),
-        ("/invocations", b"{}", 404),
+        ("/sleep", b"{}", 404),
     ],
     ids=range(8),
 )

@@ -4,7 +4,7 @@ import base64
 
 from aiohttp import web
 
-from tests.support.endpoint import chat, deployed, in_thread, serving
+from tests.support.endpoint import chat, completion, deployed, in_thread, serving
 from tests.support.manual import guide, run_example
 from tests.support.processes import cli
 
@@ -21,6 +21,8 @@ def test_embeddings():
         job_id = endpoint.submit({"route": "/v1/embeddings", "body": {"input": ["a"] * 200}})
         assert len(endpoint.wait(job_id)["output"][0]["data"]) == 200
         assert list(endpoint.chunks(job_id)) == []
+        as_bytes = {"route": "/v1/embeddings", "body": {"input": "a", "encoding_format": "bytes"}}
+        assert "base64" in endpoint.failure(as_bytes)["fix"]
         assert endpoint.failure(chat())["code"] == "invalid_request"
 
         assert len(endpoint.output({"route": "/pooling", "body": {"input": "a"}})["data"][0]["data"]) == 384
@@ -49,7 +51,7 @@ def test_score_and_rerank():
         assert cli("smoke", endpoint.url).returncode == 0
 
 
-def test_images_inline_and_by_url():
+def test_images_inline_and_by_url_and_an_adapter_of_the_text_model(lora_adapter):
     def image(red, blue):
         return b"P6 64 64 255 " + bytes([red, 0, blue]) * 64 * 64
 
@@ -61,9 +63,13 @@ def test_images_inline_and_by_url():
         "LIMIT_MM_PER_PROMPT": "image=1,video=0",
         "MM_PROCESSOR_KWARGS": '{"do_image_splitting": false}',
         "ALLOW_PRIVATE_MEDIA_URLS": "true",
+        "LORA_MODULES": f"tuned={lora_adapter}",
     }
     inline_red = f"data:image/x-portable-pixmap;base64,{base64.b64encode(image(255, 0)).decode()}"
     with in_thread(serving(serve_blue)) as url, deployed(env) as endpoint:
         for colour, source in (("red", inline_red), ("blue", url)):
             parts = [{"type": "image_url", "image_url": {"url": source}}, {"type": "text", "text": "What color is it?"}]
             assert colour in endpoint.output(chat(parts))["choices"][0]["message"]["content"].lower()
+
+        base, tuned = (endpoint.output(completion(model=name, logprobs=0))["choices"] for name in (None, "tuned"))
+        assert base != tuned

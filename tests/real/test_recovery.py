@@ -33,6 +33,7 @@ def endpoint(varied, fault_file):
         "FAULT_FILE": str(fault_file),
     }
     env |= {"MAX_NUM_BATCHED_TOKENS": "256", "ENABLE_AUTO_TOOL_CHOICE": "1", "TOOL_CALL_PARSER": "hermes"}
+    env |= {"MAX_GRAMMAR_MS_PER_TOKEN": "10"}
     env |= {"STRUCTURED_OUTPUTS_CONFIG": '{"backend": "xgrammar", "disable_any_whitespace": true}'}
     with deployed(varied | env | WITH_FAULTS) as endpoint:
         endpoint.fault_file = fault_file
@@ -97,6 +98,22 @@ def test_jobs_are_replayed_and_streams_go_on_or_fail_as_retryable(endpoint, vict
     assert endpoint.wait(unstreamed)["output"][0]["choices"] == wholes[0]["choices"]
     assert diagnosis in endpoint.worker.log.rpartition("The engine is down")[2].partition("\n")[0]
     assert not any(map(is_running, old))
+
+
+@pytest.mark.feature("resume")
+def test_the_logprobs_of_a_character_that_spans_a_crash_are_whole(endpoint, tmp_path):
+    def tokens(**fields):
+        job = chat(stream=True, logprobs=True, structured_outputs={"choice": ["龘" * 3]}, **fields)
+        events = events_in(endpoint.chunks(endpoint.submit(job)))[:-1]
+        logprobs = [choice["logprobs"] for event in events for choice in event["choices"]]
+        return [entry["token"] for each in logprobs if each for entry in each["content"]]
+
+    whole = tokens()
+    last_part = whole.index("龘", whole.index("龘") + 1)
+    endpoint.fault_file.write_text("slow")  # so that each token before the crash is sent
+    assert tokens(vllm_xargs={"fault": "bug", "after": last_part, "once": str(tmp_path / "fired")}) == whole
+    endpoint.fault_file.unlink()
+    assert (tmp_path / "fired").exists()
 
 
 @pytest.mark.feature("resume")

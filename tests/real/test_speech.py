@@ -1,6 +1,8 @@
 """Whisper on real vLLM. espeak-ng speaks."""
 
 import base64
+import re
+import struct
 import subprocess
 
 import openai
@@ -68,10 +70,34 @@ def test_openais_client_over_http(speech):
         events = client.audio.transcriptions.create(**ask, stream=True)
         assert "nice today" in "".join(choice["delta"]["content"] for event in events for choice in event.choices)
         timed = client.audio.transcriptions.create(
-            **ask, response_format="verbose_json", timestamp_granularities=["segment"]
+            **ask, response_format="verbose_json", timestamp_granularities=["segment", "word"]
         )
         assert "nice today" in timed.segments[0].text
+        assert "no words" in timed.warnings[0]
+        assert client.audio.transcriptions.create(**ask, response_format="text") == f"{timed.text.strip()}\n"
+        cue = r"00:00:00{0}000 --> 00:00:0\d{0}\d{{3}}\nThe .*nice today.\n\n"
+        assert re.fullmatch(f"1\n{cue.format(',')}", client.audio.transcriptions.create(**ask, response_format="srt"))
+        vtt = client.audio.transcriptions.create(**ask, response_format="vtt")
+        assert re.fullmatch(f"WEBVTT\n\n{cue.format('[.]')}", vtt)
         assert "nice today" in client.audio.translations.create(model=MODEL, file=speech, response_format="text")
         with pytest.raises(openai.BadRequestError, match="private"):
             client.post("/audio/transcriptions", cast_to=object, body={"file": url})
         assert cli("smoke", url).returncode == 0
+
+
+def test_text_is_bare_for_openais_client_and_an_object_for_a_route_job(endpoint, speech):
+    text = endpoint.openai.audio.transcriptions.create(model=MODEL, file=speech, language="en", response_format="text")
+    as_text = job(inline(speech))
+    as_text["body"]["response_format"] = "text"
+    assert endpoint.output(as_text)["text"].strip() == text.strip()
+
+
+@pytest.mark.feature("guards")
+@pytest.mark.parametrize("value", [float("nan"), 3e38])
+def test_audio_that_is_not_finite_is_refused(endpoint, tmp_path, value):
+    samples = struct.pack("<f", value) * 16_000
+    header = struct.pack(
+        "<4sI4s4sIHHIIHH", b"RIFF", 36 + len(samples), b"WAVE", b"fmt ", 16, 3, 1, 16_000, 64_000, 4, 32
+    )
+    (tmp_path / "a.wav").write_bytes(header + struct.pack("<4sI", b"data", len(samples)) + samples)
+    assert "NaN" in endpoint.failure(job(inline(tmp_path / "a.wav")))["message"]

@@ -1,6 +1,9 @@
+import asyncio
+
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vllm_worker.serving import queue
 from vllm_worker.serving.queue import Slots
 
 
@@ -50,3 +53,25 @@ def test_fuzz_never_too_many_run_or_wait(count, steps):
         assert len(running) <= count
         assert len(running) == count or not waiting
         assert len(waiting) <= count
+
+
+async def test_jobs_that_wait_for_another_host_hold_no_slot_and_come_back_first(monkeypatch):
+    monkeypatch.setattr(queue, "_BRIEF_WAIT_S", 0)
+    slots, arrived, back = full(1), asyncio.Event(), []
+
+    async def wait_aside(job):
+        async with slots.aside(job):
+            await arrived.wait()
+        back.append(job)
+
+    waiting = asyncio.create_task(wait_aside(0))
+    await asyncio.sleep(0.01)
+    assert (slots.room(), slots.add("other").is_set()) == (1, True)
+
+    later = slots.add("later")
+    arrived.set()
+    await asyncio.sleep(0.01)
+    assert back == []
+    slots.free("other", now_s=0)
+    await waiting
+    assert not later.is_set()

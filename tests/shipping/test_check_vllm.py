@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import ROOT
 from tests.support.processes import run
+from vllm_worker.config.front_end import SWITCHES, FrontEnd
 from vllm_worker.config.schema import Flag
 from vllm_worker.engine.installation import Installation, engine_environment
 from vllm_worker.inside.features import Hook, StepAsideError
@@ -33,13 +34,15 @@ def test_a_hook_whose_target_has_moved_is_noticed(hook):
         hook.check()
 
 
-def test_every_route_of_vllms_is_served_or_known_to_be_private():
+def test_every_route_of_vllms_is_served_or_has_a_switch():
     (entrypoints,) = Installation.find(os.environ).python.parents[1].glob("lib/*/site-packages/vllm/entrypoints")
     source = "".join(path.read_text() for path in entrypoints.rglob("*.py"))
     mounted = set(re.findall(r"""@\w+\.(?:get|post|put|delete|api_route|websocket)\(\s*"(/[^"]*)""", source))
     assert len(mounted) > 60
-    private = {route for route in mounted if any(re.fullmatch(pattern, route) for pattern in routes.PRIVATE.values())}
-    assert mounted - private == routes.METHODS.keys() - {routes.METRICS}  # which is mounted as an app of its own
+    everything_on = FrontEnd(SWITCHES)
+    opened = {route for route in mounted if everything_on.opens(re.sub(r"\{\w+\}", "a", route), over_http=True)}
+    # The worker answers /ping itself, and passes no WebSocket on. The other two are of vLLM's other servers.
+    assert mounted - opened - routes.METHODS.keys() == {"/ping", "/v1/realtime", "/ready", "/readyz"}
 
 
 def test_the_tool_parsers_that_are_on_unasked_leave_other_requests_alone(schema, smollm2_folder):

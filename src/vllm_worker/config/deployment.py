@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
-from vllm_worker.config import legacy
+from vllm_worker.config import front_end, legacy
 from vllm_worker.config.flags import AUTO, Options, is_reserved, parse_option
 from vllm_worker.config.references import Adapter, Reference, parse_adapters, parse_reference
 from vllm_worker.config.schema import Schema, shipped_schema
@@ -49,9 +49,14 @@ class Deployment:
 
 def worker_settings(environ: Mapping[str, str], schema: Schema | None = None) -> Settings:
     """Reads the settings even where read_deployment would refuse them: the worker needs them to report it."""
+    return read_settings(all_variables(environ, schema))[0]
+
+
+def all_variables(environ: Mapping[str, str], schema: Schema | None = None) -> dict[str, str]:
+    """Returns the settings of every source as variables, unchecked."""
     reader = _Reader(schema or shipped_schema())
     reader.gather(environ, baked=True)
-    return read_settings(reader.env)[0]
+    return reader.env
 
 
 def read_deployment(environ: Mapping[str, str], schema: Schema, *, baked: bool = True) -> Deployment:
@@ -59,6 +64,7 @@ def read_deployment(environ: Mapping[str, str], schema: Schema, *, baked: bool =
     reader.gather(environ, baked)
     settings, bad_settings = read_settings(reader.env)
     reader.problems += bad_settings
+    reader.notes += front_end.notes_on(reader.env, over_http=settings.worker_mode == "http")
     options = reader.options(settings)
     model = reader.model(settings)
     tokenizer = reader.pinned("TOKENIZER_NAME", "TOKENIZER_REVISION")
@@ -124,9 +130,9 @@ class _Reader:
     def _add_flags(self, variables: dict[str, str], problems: list[Problem], source: str) -> None:
         self.problems += problems
         self.api_keys += parse_keys(variables.pop("API_KEY", ""))
-        owned = [name for name in variables if is_reserved(name.lower()) and name != "HF_TOKEN"]
+        owned = [name for name in variables if name in ("HOST", "PORT", "CONFIG")]
         if owned:
-            self.notes.append(f"Ignoring {', '.join(owned)} in {source}: the worker owns the engine's server.")
+            self.notes.append(f"Ignoring {', '.join(owned)} in {source}: the worker listens on HTTP_HOST and PORT.")
         late = [name for name in variables if name in _READ_FIRST]
         if late:
             self.notes.append(f"Ignoring {', '.join(late)} in {source}: it must be an environment variable.")

@@ -50,6 +50,8 @@ def parse_option(name: str, flag: Flag, text: str) -> Any:
             return values.parse_choice(text.upper().removeprefix("O"), "0123")
         case "limit_mm_per_prompt" if not text.startswith("{"):
             return _counts(text)
+        case "allowed_origins" | "allowed_methods" | "allowed_headers":
+            return json.dumps(values.parse_list(text))
         case "dtype":
             text = _DTYPE_SPELLINGS.get(text.lower(), text)
         case _ if name in _LOWER_CASE:

@@ -53,6 +53,11 @@ class Schema:
         return known
 
     @property
+    def vllm_folder(self) -> Path | None:
+        folders = (parent for folder in self.template_folders for parent in folder.parents)
+        return next((folder for folder in folders if folder.name == "vllm"), None)
+
+    @property
     def installed(self) -> bool:
         return bool(self.architectures)
 

@@ -36,6 +36,12 @@ class Settings(BaseSettings):
     lora_sources: str | None = _setting(
         None, "Folders and Hub owners, between commas, from which a request's model may load an adapter."
     )
+    lora_wait_timeout: float = _setting(
+        60, "Seconds that a job waits for its adapter to be fetched, before it fails as retryable.", gt=0
+    )
+    lora_recheck_interval: float = _setting(
+        60, "Seconds after which a request has the worker look whether its adapter has changed or gone.", gt=0
+    )
     base_path: Path | None = _setting(
         None, "Where models and compile caches are kept. The image sets /runpod-volume, the network volume."
     )
@@ -85,9 +91,27 @@ class Settings(BaseSettings):
     max_choices: int = _setting(128, "Largest n.", ge=1)
     max_prompts: int = _setting(2048, "Most prompts, inputs or documents in one request, each counted n times.", ge=1)
     max_items: int = _setting(4096, "Most entries of one list in a request, such as messages or content parts.", ge=1)
+    max_vocabulary_items: int = _setting(300_000, "Most entries of logit_bias and of allowed_token_ids.", ge=1)
+    max_json_depth: int = _setting(100, "Most levels of nesting in a request.", ge=1, le=250)
+    max_stop_characters: int = _setting(16_000, "Most characters of a request's stop strings or bad words.", ge=1)
+    max_schema_nodes: int = _setting(100_000, "Most entries of a request's JSON schemas or tools.", ge=1)
+    max_grammar_characters: int = _setting(200_000, "Longest grammar or regular expression.", ge=1)
+    max_grammar_ms_per_token: float = _setting(
+        200, "Most CPU time that a grammar may keep taking for each token. All other requests wait for it.", gt=0
+    )
+    max_tokenize_characters: int = _setting(
+        1_000_000, "Longest text to tokenize, unless 8 for each token of the context are more.", ge=1
+    )
+    max_request_pixels: int = _setting(100_000_000, "Most pixels of all the images of one request.", ge=1)
+    max_media_urls: int = _setting(256, "Most media URLs in one request.", ge=1)
     max_media_bytes: int = _setting(64_000_000, "Most bytes fetched from the media URLs of one request.", ge=1)
     allow_private_media_urls: bool = _setting(False, "Fetch media from private and loopback addresses too.")
 
+    vllm_media_url_allow_redirects: bool = _setting(True, "Follow a media URL's redirects, checking each address.")
+    vllm_media_fetch_max_retries: int = _setting(3, "Tries of a media URL whose host fails for the moment.", ge=1)
+    vllm_image_fetch_timeout: float = _setting(30, "Seconds for one try of an image's URL.", gt=0)
+    vllm_audio_fetch_timeout: float = _setting(30, "The same for audio.", gt=0)
+    vllm_video_fetch_timeout: float = _setting(30, "The same for video.", gt=0)
     worker_mode: Literal["queue", "http"] = _setting(
         "queue", "queue takes RunPod jobs; http serves a load-balancing endpoint or a Pod."
     )
@@ -97,6 +121,9 @@ class Settings(BaseSettings):
     health_check_path: str = _setting("/ping", "The path of the health check.", pattern=r"^/[\w/.-]*$")
     max_queued_requests: int = _setting(
         256, "Requests that may wait in HTTP mode, beyond those that run. More are answered with 429.", ge=0
+    )
+    client_stall_timeout: float = _setting(
+        60, "Seconds for which a caller of HTTP mode may stop sending or reading, before it is cut off.", gt=0
     )
     api_key: SecretStr | None = _setting(
         None, "A key that callers of HTTP mode must present, or a JSON array of several."

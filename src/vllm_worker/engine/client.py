@@ -12,8 +12,9 @@ from typing import Any
 
 import aiohttp
 import orjson
+from multidict import CIMultiDict
 
-from vllm_worker.engine.protocol import ENVELOPE_HEADER, Facts
+from vllm_worker.engine.protocol import ENVELOPE_HEADER, OWN_HEADER, Facts
 from vllm_worker.failures import invalid_request
 
 _UPLOAD_ROUTES = "/v1/audio/"
@@ -26,6 +27,8 @@ class Client:
             "http://engine",
             connector=aiohttp.UnixConnector(str(socket_path), limit=0, keepalive_timeout=3600),
             timeout=aiohttp.ClientTimeout(total=None),
+            skip_auto_headers=("Accept-Encoding",),
+            max_field_size=2**20,  # embeddings as bytes have their shapes in a header
             cookie_jar=aiohttp.DummyCookieJar(),
             # When this much waits unread, the socket fills and vLLM merges its outputs: slow uploads cost no memory.
             read_bufsize=2**16,
@@ -38,20 +41,28 @@ class Client:
         headers: Mapping[str, str] | None = None,
         envelope: dict[str, Any] | None = None,
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        """Leaving the block early closes the connection, on which vLLM aborts the request."""
-        if self._session.closed:
-            raise aiohttp.ClientConnectionError("the engine is down")
+        """With no headers, it is the worker's own. Leaving the block early closes the connection, which aborts it."""
+        all_headers = CIMultiDict({OWN_HEADER: "1"} if headers is None else headers)
+        all_headers.popall("Content-Type", None)
         if body is None:
-            return self._session.get(path)
+            return self.forward("GET", path, None, all_headers)
         if path.startswith(_UPLOAD_ROUTES):
-            return self._session.post(path, data=_as_form(body), headers=headers)
+            return self.forward("POST", path, _as_form(body), all_headers)
+
         content = orjson.dumps(body)
-        headers = {**(headers or {}), "Content-Type": "application/json"}
+        all_headers["Content-Type"] = "application/json"
         if envelope:
             front = orjson.dumps(envelope)
             content = front + content
-            headers[ENVELOPE_HEADER] = str(len(front))
-        return self._session.post(path, data=content, headers=headers)
+            all_headers[ENVELOPE_HEADER] = str(len(front))
+        return self.forward("POST", path, content, all_headers)
+
+    def forward(
+        self, method: str, target: str, content: bytes | aiohttp.FormData | None, headers: Mapping[str, str]
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        if self._session.closed:
+            raise aiohttp.ClientConnectionError("the engine is down")
+        return self._session.request(method, target, data=content, headers=headers, allow_redirects=False)
 
     async def metrics(self) -> str:
         """Returns vLLM's Prometheus text, or nothing if it does not answer."""

@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from vllm_worker.config.flags import Options
+from vllm_worker.config.values import tidy
 from vllm_worker.diagnosis import causes
 from vllm_worker.diagnosis.remedies import CurrentSettings
 from vllm_worker.engine import protocol, stall
 from vllm_worker.engine.client import Client
+from vllm_worker.engine.log_privacy import Censor
 from vllm_worker.engine.log_reader import LogReader
 from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.spawner import ForkServer
@@ -46,7 +48,9 @@ class EngineProcess:
         self._hold_file = self._folder / "hold"
         self.socket_path = self._folder / "engine.sock"
         self.client = Client(self.socket_path)
-        self.output = LogReader("setup" if server.imported else "imports")
+        wants_all = tidy(server.environ).get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG"
+        censor = None if wants_all else Censor(server.schema.vllm_folder if server.schema else None)
+        self.output = LogReader("setup" if server.imported else "imports", censor)
         self.down = asyncio.Event()
         self.has_served = False  # from then on, a request's words can be in its errors
         self._listening = asyncio.Event()
@@ -224,6 +228,7 @@ class EngineProcess:
                 await asyncio.wait_for(self._gone.wait(), _TEARDOWN_S)
             except TimeoutError:
                 self._server.close()
+        self._server.drain_output()  # the next engine's reader would take its last lines for those of a start
         await self.client.close()
         while self._segments:
             self._segments.pop().unlink(missing_ok=True)

@@ -4,6 +4,7 @@ import re
 import time
 from collections import deque
 
+from vllm_worker.engine.log_privacy import Censor
 from vllm_worker.engine.protocol import FATAL_MESSAGES
 from vllm_worker.logs import pass_on, progress, redact
 
@@ -32,7 +33,8 @@ _MOST_LINES_OF_A_RECORD = 1000
 
 
 class LogReader:
-    def __init__(self, first_phase: str) -> None:
+    def __init__(self, first_phase: str, censor: Censor | None = None) -> None:
+        self._censor = censor
         self.tail: deque[str] = deque(maxlen=300)
         self.fatal_records: deque[list[str]] = deque(maxlen=_MOST_FATAL_RECORDS)  # their lines, without the prefix
         self._open_records: dict[str, list[str]] = {}  # by their prefix
@@ -73,7 +75,9 @@ class LogReader:
         if _DROPPED.search(line):
             return
         line = redact(line)
-        pass_on(line)
+        safe = self._censor.safe(line) if self._censor and not self._is_starting else line
+        if safe is not None:
+            pass_on(safe)
         self.tail.append(line[:4000])
         if "ERROR" in line:
             self._note_error(line[:4000].rstrip())

@@ -18,7 +18,10 @@ FEATURES_VARIABLE = "WORKER_FEATURES"  # those that are on
 HOLD_VARIABLE = "WORKER_HOLD_FILE"  # the file exists while the weights download, and has their headers by folder
 KERNELS_VARIABLE = "WORKER_KERNELS_FOR"  # the card's architecture and the model's vocabulary, as in 89,151936
 MAX_PROMPTS_VARIABLE = "WORKER_MAX_PROMPTS"
+GRAMMAR_MS_VARIABLE = "WORKER_GRAMMAR_MS_PER_TOKEN"
 MODEL_NAME_VARIABLE = "WORKER_MODEL_NAME"
+
+OWN_HEADER = "x-workers-own"  # such a request passes by the operator's middleware
 
 # The feature `pacing`. Each header gives the least seconds between two sends.
 JOIN_HEADER = "x-join-outputs"
@@ -32,6 +35,8 @@ CANNOT_RESUME = f"{PREFIX}cannot_resume"
 DIVERGED = f"{PREFIX}diverged"
 PROMPT_TOKENS = "prompt_tokens"
 RESUME_TOKEN_IDS = f"{PREFIX}resume_token_ids"  # in `extra_args`: the end of the prompt that is really the reply so far
+
+HEADERS = (OWN_HEADER, JOIN_HEADER, BATCH_HEADER, ENVELOPE_HEADER)  # no caller may send them
 
 # vLLM logs an exception with these words only when the engine is going down.
 FATAL_MESSAGES = (

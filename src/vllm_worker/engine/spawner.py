@@ -71,6 +71,7 @@ class ForkServer:
     ) -> None:
         self.features = tuple(features)
         self.environ = environ
+        self.schema = schema
         self.on_message: Callable[[protocol.Message], None] = lambda message: None
         self.on_output: Callable[[str], None] = lambda line: None
         self.imported = False

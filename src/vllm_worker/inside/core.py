@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import uvloop
 from vllm.entrypoints.cli.serve import ServeSubcommand
@@ -56,6 +56,9 @@ def serve(spec: protocol.Spec) -> NoReturn:
         sys.argv[1:] = spec.arguments  # vLLM looks there for --numa-bind
         args = parse(spec.arguments)
         configure_logging_from_args(args)
+        if args.middleware:
+            args.middleware = [f"{__name__}.{InnerDoor.__name__}", *args.middleware]
+            features.add_middleware(args, OuterDoor)
         active = _activate(spec.features, args)
         if "early_setup" not in active:
             protocol.wait_for_weights()
@@ -176,6 +179,31 @@ class _EngineProxy:
             async with contextlib.aclosing(self._generate(*args, **kwargs)) as outputs:
                 async for output in outputs:
                     yield output
+
+
+@dataclass
+class InnerDoor:
+    """The middleware just inside the operator's."""
+
+    app: App
+    behind: ClassVar[App]
+
+    def __post_init__(self) -> None:
+        InnerDoor.behind = self.app
+
+    async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
+        await self.app(scope, receive, send)
+
+
+@dataclass
+class OuterDoor:
+    """Takes the worker's own requests past the operator's middleware, which may ask for its callers' keys."""
+
+    app: App
+
+    async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
+        app = InnerDoor.behind if features.header(scope, protocol.OWN_HEADER) else self.app
+        await app(scope, receive, send)
 
 
 @dataclass

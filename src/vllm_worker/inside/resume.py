@@ -34,6 +34,7 @@ _ADVANCE_GRAMMAR = Hook(_GRAMMARS, "accept_tokens", ("request", "new_token_ids")
 # These tell the prompt's tokens from the reply's, so the tokens so far cannot stand in the prompt.
 _NEEDS_HISTORY = ("presence_penalty", "frequency_penalty", "bad_words", "thinking_token_budget", "repetition_detection")
 _NO_ANSWER = ("abort", "error")
+_MOST_TOKENS_OF_A_CHARACTER = 4
 
 
 class Entry(NamedTuple):
@@ -232,8 +233,26 @@ class _Call:
             params.extra_args = (params.extra_args or {}) | {protocol.RESUME_TOKEN_IDS: token_ids}
         longer = self._prompt | {"prompt_token_ids": [*self._prompt["prompt_token_ids"], *token_ids]}
         async with aclosing(self._start(longer, params, f"-rest-{index}")) as outputs:
+            so_far = list(token_ids)
             async for output in outputs:
-                yield output.outputs[0]
+                choice = output.outputs[0]
+                for token_id, logprobs in zip(choice.token_ids, choice.logprobs or (), strict=False):
+                    if len(so_far) < len(token_ids) + _MOST_TOKENS_OF_A_CHARACTER:
+                        _complete_characters(logprobs, so_far, self._tokenizer)
+                        so_far.append(token_id)
+                yield choice
+
+
+def _complete_characters(logprobs: dict[int, Any], earlier_ids: list[int], tokenizer: Any) -> None:
+    """The token that ends a character stands for all of it. vLLM looks for its other parts in the new reply only."""
+    for token_id, logprob in logprobs.items():
+        if logprob.decoded_token != "":
+            continue
+        for count in range(1, _MOST_TOKENS_OF_A_CHARACTER + 1):
+            text = tokenizer.decode([*earlier_ids[-count:], token_id])
+            if "\ufffd" not in text and tokenizer.decode([token_id]).endswith("\ufffd"):
+                logprob.decoded_token = text
+                break
 
 
 def _needs_history(params: Any) -> bool:

@@ -1,12 +1,12 @@
-"""Adapters that a request names: fetched once however many ask, loaded into each new engine, and evicted by age."""
+"""Adapters that a request names: fetched once however many ask, kept up to date, and loaded into each new engine."""
 
 import asyncio
 import itertools
 import shutil
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,19 +15,20 @@ import aiohttp
 import orjson
 
 from vllm_worker.diagnosis.wording import one_line
-from vllm_worker.failures import Code, Failure
+from vllm_worker.failures import Code, Failure, quoted
 from vllm_worker.jobs import replies
+from vllm_worker.jobs.job import Aside
 from vllm_worker.logs import log
 from vllm_worker.model import adapters
 from vllm_worker.model.adapters import AdapterStore
 from vllm_worker.startup.launcher import Engine
-from vllm_worker.units import GIB
+from vllm_worker.units import MIB
 
 T = TypeVar("T")
-
 _REMEMBER_MISSING_S = 10  # a caller's retries must not use up the Hub's rate limit
 _MOST_MISSING = 1000
-_SPARE_DISK_BYTES = GIB
+_SPARE_DISK_BYTES = 64 * MIB
+_LONGEST_LOOK_S = 3  # while a source does not answer, the copy is served
 
 
 @dataclass(eq=False)
@@ -35,9 +36,12 @@ class Adapter:
     name: str
     folder: Path  # that holds its copy
     fetching: "asyncio.Task[Path | None]" = field(init=False)
+    looking: "asyncio.Task[Any] | None" = None  # whether its source has changed
+    looked_s: float = field(default_factory=time.monotonic)
+    version: object = None
+    warning: str | None = None
     users: int = 0
-    engine: Engine | None = None  # that it was last loaded into
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    engine: Engine | None = None  # that has it under its name
 
 
 class Adapters:
@@ -45,34 +49,52 @@ class Adapters:
         self._folder = folder
         self._numbers = itertools.count()
         self._known: dict[str, Adapter] = {}  # the least recently used first
+        self._outdated: set[Adapter] = set()  # until their last job has ended
         self._missing: dict[str, tuple[float, Failure | None]] = {}
-        self._threads = ThreadPoolExecutor(4, "adapters")  # of its own, so that slow downloads hold up nothing else
+        self._loading = asyncio.Lock()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._threads = ThreadPoolExecutor(16, "adapters")  # of its own, so that slow downloads hold up nothing else
 
     @asynccontextmanager
-    async def using(self, name: Any, engine: Engine) -> AsyncIterator[Adapter | None]:
+    async def using(self, name: Any, engine: Engine, aside: Aside = nullcontext) -> AsyncIterator[Adapter | None]:
         """Yields None for the model itself, and for a name that vLLM should judge. Raises Failure."""
         deployment = engine.deployment
         is_static = name in deployment.served_names or any(name == known.name for known in deployment.adapters)
         if engine.adapter_store is None or not isinstance(name, str) or is_static or self._is_missing(name):
             yield None
             return
+
+        async with aside():
+            await self._wait_for_a_look(name, engine.adapter_store)
         adapter = self._known.pop(name) if name in self._known else self._begin(name, engine.adapter_store)
         self._known[name] = adapter
         adapter.users += 1
         try:
-            yield adapter if await asyncio.shield(adapter.fetching) else None
+            async with aside():
+                path = await _fetched(adapter, deployment.settings.lora_wait_timeout)
+            yield adapter if path else None
         finally:
             adapter.users -= 1
+            if adapter in self._outdated and not adapter.users:
+                self._in_background(self._drop(adapter))
 
     async def load(self, adapter: Adapter, engine: Engine) -> None:
         """Raises Failure or NoAnswerError."""
+        if adapter.engine is engine:
+            return
         try:
-            async with adapter.lock:
+            async with self._loading:
                 if adapter.engine is not engine:
+                    for version in (*self._outdated, *self._known.values()):
+                        version.engine = None if version.name == adapter.name else version.engine
                     await _load(adapter, engine)
                     await self._unload_oldest(engine)
         except aiohttp.ClientError as error:
             raise replies.no_answer("broke off while it loaded an adapter") from error
+        except Failure as refusal:
+            self._outdate(adapter)
+            self._note_missing(adapter.name, refusal)
+            raise
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -84,11 +106,13 @@ class Adapters:
             raise replace(failure)
         return is_recent
 
+    def _note_missing(self, name: str, refusal: Failure | None) -> None:
+        recent = list(self._missing.items())[-_MOST_MISSING:]
+        self._missing = dict(recent) | {name: (time.monotonic(), refusal)}
+
     def _begin(self, name: str, store: AdapterStore) -> Adapter:
         adapter = Adapter(name, self._folder / str(next(self._numbers)))
-        adapter.fetching = asyncio.create_task(self._fetch(adapter, store))
-        # Its askers may all have left, and asyncio would log an exception that nobody has read.
-        adapter.fetching.add_done_callback(lambda task: task.cancelled() or task.exception())
+        adapter.fetching = self._in_background(self._fetch(adapter, store))
         return adapter
 
     async def _fetch(self, adapter: Adapter, store: AdapterStore) -> Path | None:
@@ -97,9 +121,11 @@ class Adapters:
         try:
             source = await self._in_thread(store.find, adapter.name)
             if source:
+                adapter.version = await self._in_thread(adapters.version_of, source)
+                adapter.warning = await self._in_thread(store.check, adapter.name, source)
                 await self._make_room(await self._in_thread(adapters.size_bytes, source))
-                path = await self._in_thread(store.fetch, source, adapter.folder)
-                log.info("Fetched the adapter %r.", adapter.name)
+                path = await self._in_thread(store.fetch, adapter.name, source, adapter.folder)
+                log.info("Fetched the adapter %r. %s", adapter.name, adapter.warning or "")
             return path
         except (Failure, OSError) as error:
             failure = error if isinstance(error, Failure) else _cannot_copy(error)
@@ -107,35 +133,83 @@ class Adapters:
             raise refusal from None
         finally:
             if path is None:
-                self._forget(adapter)
-                recent = list(self._missing.items())[-_MOST_MISSING:]
-                self._missing = dict(recent) | {adapter.name: (time.monotonic(), refusal)}
+                del self._known[adapter.name]
+                shutil.rmtree(adapter.folder, ignore_errors=True)
+                self._note_missing(adapter.name, refusal)
+
+    async def _wait_for_a_look(self, name: str, store: AdapterStore) -> None:
+        adapter = self._known.get(name)
+        if adapter is None or not adapter.fetching.done():
+            return
+        if time.monotonic() - adapter.looked_s >= store.deployment.settings.lora_recheck_interval:
+            adapter.looked_s = float("inf")  # one look at a time, however long the source takes
+            look = self._in_background(self._look_again(adapter, store))
+            adapter.looking = self._in_background(asyncio.wait([look], timeout=_LONGEST_LOOK_S))
+        if adapter.looking:
+            await asyncio.shield(adapter.looking)
+
+    async def _look_again(self, adapter: Adapter, store: AdapterStore) -> None:
+        try:
+            source = await self._in_thread(store.find, adapter.name)
+            is_current = source is not None and await self._in_thread(adapters.version_of, source) == adapter.version
+        except Failure as failure:
+            is_current = failure.retryable
+        except OSError:
+            is_current = True
+        adapter.looked_s = time.monotonic()
+        if not is_current:
+            log.info("The adapter %r has changed or gone at its source.", adapter.name)
+            await self._drop(adapter)
 
     async def _make_room(self, size_bytes: int) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        while shutil.disk_usage(self._folder).free < size_bytes + _SPARE_DISK_BYTES:
-            oldest = next(iter(self._idle()), None)
-            if oldest is None:
-                return
-            self._forget(oldest)
-            await _unload(oldest)
+        while shutil.disk_usage(self._folder).free < 2 * size_bytes + _SPARE_DISK_BYTES and self._idle():
+            await self._drop(self._idle()[0])
+
+    def _outdate(self, adapter: Adapter) -> None:
+        if self._known.get(adapter.name) is adapter:
+            del self._known[adapter.name]
+        self._outdated.add(adapter)
+
+    async def _drop(self, adapter: Adapter) -> None:
+        """Jobs that use it keep its files. vLLM reads them again whenever its slots have dropped them."""
+        self._outdate(adapter)
+        async with self._loading:
+            await _unload(adapter)
+        if not adapter.users:
+            self._outdated.discard(adapter)
+            shutil.rmtree(adapter.folder, ignore_errors=True)
 
     async def _unload_oldest(self, engine: Engine) -> None:
         loaded = [adapter for adapter in self._known.values() if adapter.engine is engine]
         too_many = max(0, len(loaded) - engine.adapter_slots)
         idle = [adapter for adapter in self._idle() if adapter in loaded]
         for adapter in idle[:too_many]:
-            await _unload(adapter)
+            if not adapter.users:
+                await _unload(adapter)
 
     def _idle(self) -> list[Adapter]:
         return [adapter for adapter in self._known.values() if not adapter.users and adapter.fetching.done()]
 
-    def _forget(self, adapter: Adapter) -> None:
-        del self._known[adapter.name]
-        shutil.rmtree(adapter.folder, ignore_errors=True)
+    def _in_background(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        # Its askers may all have left, and asyncio would log an exception that nobody has read.
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return task
 
     async def _in_thread(self, call: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, call, *args)
+
+
+async def _fetched(adapter: Adapter, timeout_s: float) -> Path | None:
+    if not adapter.fetching.done():
+        await asyncio.wait([adapter.fetching], timeout=timeout_s)
+    if not adapter.fetching.done():
+        message = f"The adapter {quoted(adapter.name)} has not arrived after {timeout_s:g} s. Its download goes on."
+        raise Failure(Code.DOWNLOAD_FAILED, message, "Retry. If it recurs, raise LORA_WAIT_TIMEOUT on the endpoint.")
+    return adapter.fetching.result()
 
 
 async def _load(adapter: Adapter, engine: Engine) -> None:
@@ -152,16 +226,12 @@ async def _load(adapter: Adapter, engine: Engine) -> None:
 
 
 async def _unload(adapter: Adapter) -> None:
-    if adapter.users or adapter.lock.locked():
-        return
-    async with adapter.lock:
-        engine = adapter.engine
-        adapter.engine = None
-        if engine:
-            await engine.client.answers("/v1/unload_lora_adapter", {"lora_name": adapter.name})
+    engine = adapter.engine
+    adapter.engine = None
+    if engine:
+        await engine.client.answers("/v1/unload_lora_adapter", {"lora_name": adapter.name})
 
 
 def _cannot_copy(error: OSError) -> Failure:
-    return Failure(
-        Code.DISK_FULL, f"An adapter could not be copied ({error.strerror}).", "Retry, or enlarge the container disk."
-    )
+    message = f"An adapter could not be copied ({error.strerror})."
+    return Failure(Code.DISK_FULL, message, "Retry, or enlarge the container disk.")

@@ -1,13 +1,15 @@
 """The five shapes of a job's input, read into one kind of call."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
+from vllm_worker.config.front_end import FrontEnd
 from vllm_worker.config.values import parse_bool
 from vllm_worker.failures import invalid_request, quoted
 from vllm_worker.jobs import routes
 
 Body = dict[str, Any]
+Headers = list[tuple[str, str]]
 
 _SHAPES = (
     'Send {"prompt": "..."}, {"messages": [...]}, {"openai_route": "/v1/...", "openai_input": {...}} '
@@ -20,14 +22,24 @@ _LONGEST_ID = 200
 
 
 @dataclass(frozen=True)
+class Opened:
+    """A request to a route that a setting has opened. It goes to vLLM as it came, and so does its answer."""
+
+    method: str
+    query: str = ""
+    content: bytes | None = None  # if it is no JSON object
+
+
+@dataclass(frozen=True)
 class Call:
     route: str
     body: Body | None
     plain: bool = False  # a prompt or messages job, whose output also has the older workers' keys
     warnings: tuple[str, ...] = ()
-    metadata: Body | None = None  # of a plain job, which comes back with its result
+    metadata: Body | None = None  # it comes back with the result
     model_id: str | None = None  # of /v1/models/ID
-    trace_headers: dict[str, str] = field(default_factory=dict)
+    headers: Headers | None = None  # the caller's, in HTTP mode
+    opened: Opened | None = None
 
     @property
     def stream(self) -> bool:
@@ -39,19 +51,42 @@ def printable(identifier: str) -> str:
     return identifier[:_LONGEST_ID].encode("unicode_escape").decode().replace("\x7f", "")
 
 
-def read_job(job_input: Any) -> Call:
+def read_job(job_input: Any, front_end: FrontEnd | None = None) -> Call:
     if not isinstance(job_input, dict):
         raise invalid_request(f"The input is {_kind(job_input)}, not an object.", _SHAPES)
     given = {key: value for key, value in job_input.items() if value is not None}
     if given.get("openai_route") or "openai_input" in given:
         route = _text(given, "openai_route") or routes.CHAT
-        return read_request(route, _object(given, "openai_input"))
+        return _with_metadata(_routed(route, _object(given, "openai_input"), None, front_end), given)
     if given.get("route"):
-        return read_request(_text(given, "route") or "", _object(given, "body"), _text(given, "method") or None)
+        call = _routed(_text(given, "route") or "", _object(given, "body"), _text(given, "method") or None, front_end)
+        if call.route in routes.AUDIO and call.body and call.body.get("response_format") == "text":
+            call = replace(call, body=call.body | {"response_format": "json"})  # programs read this result's `text`
+        return _with_metadata(call, given)
     if "messages" in given or "prompt" in given:
         return _plain(given)
     keys = ", ".join(quoted(key, 30) for key in list(given)[:8]) or "none"
     raise invalid_request(f"The input has no prompt, messages, openai_route or route. Its keys: {keys}.", _SHAPES)
+
+
+def _routed(typed_route: str, body: Body | None, method: str | None, front_end: FrontEnd | None) -> Call:
+    if typed_route == routes.INVOCATIONS and not body:  # the released `smoke` asks so for a route that is refused
+        raise routes.not_served(typed_route, "GET")
+    path = front_end and routes.opened_route(typed_route, front_end, over_http=False)
+    if not path:
+        return read_request(typed_route, body, method)
+    if body and _flag(body, "stream"):
+        raise invalid_request(f"{path} cannot stream through a queue.", "Leave out stream, or use HTTP mode.", "stream")
+    return Call(path, body or None, opened=Opened("POST" if body else "GET"))
+
+
+def _with_metadata(call: Call, given: Body) -> Call:
+    if "metadata" not in given:
+        return call
+    has_its_own = call.route in (routes.RESPONSES, routes.METRICS, *routes.AUDIO)
+    if call.stream or has_its_own or not isinstance(given["metadata"], dict):
+        return replace(call, warnings=("The job's metadata cannot come back with this kind of result.",))
+    return replace(call, metadata=given["metadata"])
 
 
 def read_request(typed_route: str, body: Body | None, method: str | None = None) -> Call:

@@ -4,17 +4,20 @@ import os
 import socket
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_worker.failures import Failure
-from vllm_worker.jobs.calls import Body, Call
+from vllm_worker.jobs.calls import Body, Call, Headers
 from vllm_worker.jobs.continuation import Continuation
 from vllm_worker.jobs.sse import Event
 from vllm_worker.logs import log
 from vllm_worker.supervision.gate import Ticket
 
 Send = Callable[[list[Event]], Awaitable[None]]
+PassOn = Callable[[int, str, bytes], Awaitable[None]]  # a status, a content type, and the next part of a body
+Aside = Callable[[], AbstractAsyncContextManager[None]]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -27,11 +30,13 @@ class Job(Ticket):
     send: Send  # gets the events of a stream
     paced: bool = False  # each send takes a round trip, so the engine need not deliver tokens more often
     on_answered: Callable[[], None] = lambda: None  # the engine is done with it, and only uploads remain
+    aside: Aside = nullcontext  # within it, the job waits for another host and needs no slot
+    pass_on: PassOn | None = None  # in HTTP mode, gets an answer that is to reach the caller as it is
 
     # From its preparation.
     body: Body | None = None  # as vLLM gets it
     has_default_length: bool = False
-    warning: str | None = None
+    warnings: list[str] = field(default_factory=list)
 
     # From its runs.
     continuation: Continuation | None = None
@@ -43,12 +48,14 @@ class Job(Ticket):
     replays: int = 0
     model: str | None = None  # or the adapter; only a name that was served
     reply_id: str | None = None
+    reply_headers: Headers = field(default_factory=list)
+    has_passed_on: bool = False
     gpu: str = ""
     features: tuple[str, ...] = ()  # of the engine that it last ran on
 
     @property
     def can_go_on(self) -> bool:
-        return self.continuation is None or self.continuation.is_possible
+        return not self.has_passed_on and (self.continuation is None or self.continuation.is_possible)
 
     def worker_report(self) -> dict[str, Any]:
         """Returns `worker` of its result."""

@@ -1,5 +1,8 @@
 """Requests that are refused before they reach the engine, as they would cost all callers far more than their bytes."""
 
+import contextlib
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -7,130 +10,42 @@ from typing import Any
 import orjson
 
 from vllm_worker.config.settings import Settings
-from vllm_worker.engine import protocol as engine_xargs
+from vllm_worker.engine import protocol
 from vllm_worker.failures import Failure, invalid_request, quoted
 from vllm_worker.jobs.calls import Body
 
-MAX_DEPTH = 100
-LISTS_IN_ALL = 8  # a request may hold this many lists of the greatest length
-MOST_BRACKETS = 1_000_000
-MOST_COMMAS = 4_000_000
-MOST_SCHEMA_NODES = 100_000
-MOST_PROPERTIES = 1_000  # of one object in a schema; compiling grows with their square
-MOST_REPEATS = 10_000
-MOST_GRAMMAR_CHARACTERS = 200_000
-MOST_STOP_CHARACTERS = 16_000
-_MOST_ENTRIES = {"tools": 1_024, "stop_token_ids": 1_024, "stop_sequences": 1_024, "allowed_token_ids": 300_000}
-_HOLD_TOKEN_IDS = {"prompt", "input", "tokens", "allowed_token_ids", "query", "items", "token_ids"}
-_HOLD_SCHEMAS = {"tools", "response_format", "structured_outputs", "text", "output_config", "guided_json"}
-_ARE_OBJECTS = ("messages", "tools")
-
-
-def check_raw(content: bytes) -> None:
-    """Checks a body before it is parsed, as parsing blocks everything else."""
-    if content.count(b"{") + content.count(b"[") > MOST_BRACKETS or content.count(b",") > MOST_COMMAS:
-        raise invalid_request("The request has too many parts.", "Split the request.")
-
-
-def check_size(body: Body, most_items: int, *, input_is_batch: bool) -> None:
-    left = LISTS_IN_ALL * most_items
-    for key, value in body.items():
-        if isinstance(value, list) and len(value) > _MOST_ENTRIES.get(key, len(value)):
-            raise _too_many(key, len(value), _MOST_ENTRIES[key], "Send fewer.")
-        if key in _HOLD_SCHEMAS:
-            _check_schemas(key, value)
-            continue
-        may_hold_ids = key in _HOLD_TOKEN_IDS and (key != "input" or input_is_batch)
-        for node in _containers(value, skip_token_ids=may_hold_ids):
-            left -= len(node)
-            if len(node) > most_items:
-                raise _too_many(key, len(node), most_items, "Send fewer, or raise MAX_ITEMS on the endpoint.")
-            if left < 0:
-                message = f"The request has more than {LISTS_IN_ALL * most_items:,} items and fields."
-                raise invalid_request(message, "Send fewer, or raise MAX_ITEMS on the endpoint.", key[:80])
-    _check_kinds(body)
-
-
-def _containers(value: Any, *, skip_token_ids: bool = False) -> Iterator[list[Any] | Body]:
-    """Yields each before it looks at its members, so that a caller can stop at one that is too long."""
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        following: list[Any] = []
-        for node in level:
-            if isinstance(node, dict):
-                yield node
-                following += node.values()
-            elif isinstance(node, list) and not (skip_token_ids and set(map(type, node)) == {int}):
-                yield node
-                following += node
-        level = following
-        if not level:
-            return
-    raise invalid_request(f"The request is nested more than {MAX_DEPTH} levels deep.", "Flatten it.")
-
-
-def _check_kinds(body: Body) -> None:
-    for key in _ARE_OBJECTS:
-        if not isinstance(body.get(key), list):
-            continue
-        for index, item in enumerate(body[key]):
-            if not isinstance(item, dict | list):
-                raise invalid_request(f"{key}.{index} is not an object.", f"Send {key} as a list of objects.", key)
-    for key in ("stop", "stop_sequences", "bad_words"):
-        if len(str(body.get(key))) > MOST_STOP_CHARACTERS:
-            raise invalid_request(f"{key} is longer than {MOST_STOP_CHARACTERS:,} characters.", "Shorten it.", key)
-
-
-def _check_schemas(key: str, value: Any) -> None:
-    nodes = 0
-    for node in _containers(_with_schema_parsed(key, value)):
-        nodes = nodes + len(node)
-        if nodes > MOST_SCHEMA_NODES:
-            raise invalid_request(f"{key} has more than {MOST_SCHEMA_NODES:,} entries.", "Send a smaller schema.", key)
-        if isinstance(node, dict):
-            _check_schema_node(key, node)
-
-
-def _with_schema_parsed(key: str, value: Any) -> Any:
-    """vLLM also takes a schema as JSON text."""
-    if not (key == "structured_outputs" and isinstance(value, dict) and isinstance(value.get("json"), str)):
-        return value
-    if len(value["json"]) > MOST_GRAMMAR_CHARACTERS:
-        return {"grammar": value["json"]}
-    try:
-        return value | {"json": orjson.loads(value["json"])}
-    except ValueError:
-        return value  # vLLM refuses it, with its own message
-
-
-def _check_schema_node(key: str, node: Body) -> None:
-    properties = node.get("properties")
-    if isinstance(properties, dict) and len(properties) > MOST_PROPERTIES:
-        raise invalid_request(f"An object in {key} has more than {MOST_PROPERTIES:,} properties.", "Nest them.", key)
-    for bound in ("minItems", "minLength", "minProperties"):
-        least = node.get(bound)
-        if isinstance(least, int | float) and least > MOST_REPEATS:
-            raise invalid_request(f"{bound} in {key} is more than {MOST_REPEATS:,}.", f"Lower {bound}.", key)
-    for kind in ("grammar", "regex", "pattern", "structural_tag"):
-        text = node.get(kind)
-        if isinstance(text, str) and len(text) > MOST_GRAMMAR_CHARACTERS:
-            message = f"A {kind} in {key} is longer than {MOST_GRAMMAR_CHARACTERS:,} characters."
-            raise invalid_request(message, "Shorten it.", key)
-
-
-def _too_many(key: str, count: int, most: int, fix: str) -> Failure:
-    return invalid_request(f"{quoted(key)} holds a list of {count:,} items; the limit is {most:,}.", fix, key[:80])
-
-
-_LEAST_TEXT_LIMIT = 1_000_000
+MAX_DEPTH = Settings.model_fields["max_json_depth"].default
+_LISTS_IN_ALL = 8  # a request may hold this many lists of the greatest length
+# Compiling a schema grows with the square of an object's properties, and with each repeat that it must make.
+_NODES_PER_PROPERTY = 100
+_NODES_PER_REPEAT = 10
+_BYTES_PER_BRACKET = 32
+_BYTES_PER_COMMA = 8
 _CHARACTERS_PER_TOKEN = 8  # twice the usual
-_HOLD_MEDIA = ("url", "data", "image_url")
+
 _BATCHES = ("prompt", "input", "documents", "queries", "text_1", "text_2", "data_1", "data_2", "items", "texts")
+_OF_THE_VOCABULARY = ("logit_bias", "allowed_token_ids")
+_HOLD_TOKEN_IDS = {"prompt", "input", "tokens", "query", "items", "token_ids", "prompt_token_ids"}
+_HOLD_SCHEMAS = {"tools", "response_format", "structured_outputs", "text", "output_config", "guided_json"}
+_HOLD_MEDIA = ("url", "data", "image_url")
+_ARE_OBJECTS = ("messages", "tools")
+_IS_A_NUMBER = re.compile(r"temperature|top_p|min_p|\w+_penalty")
+
+
+def check_raw(content: bytes, most_bytes: int = 0) -> None:
+    """Checks a body before it is parsed, as parsing blocks everything else."""
+    most_bytes = max(most_bytes, Settings.model_fields["max_request_bytes"].default)
+    brackets = content.count(b"{") + content.count(b"[")
+    if brackets > most_bytes // _BYTES_PER_BRACKET or content.count(b",") > most_bytes // _BYTES_PER_COMMA:
+        raise _past_a_limit("The request has too many parts.", "MAX_REQUEST_BYTES")
 
 
 def check_limits(body: Body, settings: Settings, *, input_is_batch: bool) -> None:
     _check_counts(body, settings, input_is_batch)
-    check_size(body, max(settings.max_items, settings.max_prompts), input_is_batch=input_is_batch)
+    _check_sizes(body, settings, input_is_batch)
+    _check_kinds(body, settings)
+    _check_numbers(body)
+
     try:
         size_bytes = len(orjson.dumps(body))
     except TypeError:
@@ -138,12 +53,14 @@ def check_limits(body: Body, settings: Settings, *, input_is_batch: bool) -> Non
         raise invalid_request(message, "Send valid Unicode and smaller numbers.") from None
     if size_bytes > settings.max_request_bytes:
         raise too_large(settings)
-    if body.get("encoding_format") in ("bytes", "bytes_only"):
-        message = "Raw bytes cannot be returned: a job's result is JSON."
-        raise invalid_request(message, "Set encoding_format to base64, which holds the same bytes.", "encoding_format")
+
     xargs = body.get("vllm_xargs")
-    if isinstance(xargs, dict) and any(key.startswith(engine_xargs.PREFIX) for key in xargs):
-        raise invalid_request(f"Keys that start with {engine_xargs.PREFIX} are reserved.", "Rename them.", "vllm_xargs")
+    if isinstance(xargs, dict) and any(key.startswith(protocol.PREFIX) for key in xargs):
+        raise invalid_request(f"Keys that start with {protocol.PREFIX} are reserved.", "Rename them.", "vllm_xargs")
+
+
+def _past_a_limit(message: str, variable: str, key: str | None = None) -> Failure:
+    return invalid_request(message, f"Send less, or raise {variable} on the endpoint.", key and key[:80])
 
 
 def _check_counts(body: Body, settings: Settings, input_is_batch: bool) -> None:
@@ -158,19 +75,144 @@ def _check_counts(body: Body, settings: Settings, input_is_batch: bool) -> None:
             raise invalid_request(message, "Split the request, or raise MAX_PROMPTS on the endpoint.", key)
 
 
+def _check_sizes(body: Body, settings: Settings, input_is_batch: bool) -> None:
+    most_items = max(settings.max_items, settings.max_prompts)
+    left = _LISTS_IN_ALL * most_items
+    for key, value in body.items():
+        if key in _HOLD_SCHEMAS:
+            _check_schemas(key, value, settings)
+            continue
+        may_hold_ids = key in _HOLD_TOKEN_IDS and (key != "input" or input_is_batch)
+        for node in _containers(key, value, settings, skip_token_ids=may_hold_ids):
+            if node is value and key in _OF_THE_VOCABULARY:
+                _check_length(key, node, settings.max_vocabulary_items, "MAX_VOCABULARY_ITEMS")
+                continue
+            _check_length(key, node, most_items, "MAX_ITEMS")
+            left -= len(node)
+            if left < 0:
+                message = f"The request has more than {_LISTS_IN_ALL * most_items:,} items and fields."
+                raise _past_a_limit(message, "MAX_ITEMS", key)
+
+
+def _check_length(key: str, node: list[Any] | Body, most: int, variable: str) -> None:
+    if len(node) > most:
+        raise _past_a_limit(f"{quoted(key)} holds a list of {len(node):,} items; the limit is {most:,}.", variable, key)
+
+
+def _containers(
+    key: str, value: Any, settings: Settings, *, skip_token_ids: bool = False
+) -> Iterator[list[Any] | Body]:
+    """Yields each before it looks at its members, so that a caller can stop at one that is too long."""
+    level = [value]
+    for _ in range(settings.max_json_depth):
+        following: list[Any] = []
+        for node in level:
+            if isinstance(node, dict):
+                yield node
+                following += node.values()
+            elif isinstance(node, list) and not (skip_token_ids and set(map(type, node)) == {int}):
+                yield node
+                following += node
+            elif isinstance(node, float) and not math.isfinite(node):
+                raise _not_finite(key)
+        level = following
+        if not level:
+            return
+    raise _past_a_limit(f"The request is nested more than {settings.max_json_depth} levels deep.", "MAX_JSON_DEPTH")
+
+
+def _check_kinds(body: Body, settings: Settings) -> None:
+    for key in _ARE_OBJECTS:
+        if not isinstance(body.get(key), list):
+            continue
+        _check_length(key, body[key], max(settings.max_items, settings.max_prompts), "MAX_ITEMS")
+        for index, item in enumerate(body[key]):
+            if not isinstance(item, dict | list):
+                raise invalid_request(f"{key}.{index} is not an object.", f"Send {key} as a list of objects.", key)
+    for key in ("stop", "stop_sequences", "bad_words"):
+        if len(str(body.get(key))) > settings.max_stop_characters:
+            message = f"{key} is longer than {settings.max_stop_characters:,} characters."
+            raise _past_a_limit(message, "MAX_STOP_CHARACTERS", key)
+
+
+def _check_numbers(body: Body) -> None:
+    """vLLM also reads a number from text, and "nan" passes its checks of a range."""
+    numbers = [(key, value) for key, value in body.items() if _IS_A_NUMBER.fullmatch(key)]
+    if isinstance(body.get("logit_bias"), dict):
+        numbers += [("logit_bias", value) for value in body["logit_bias"].values()]
+    for key, value in numbers:
+        with contextlib.suppress(ValueError):
+            if isinstance(value, str) and not math.isfinite(float(value)):
+                raise _not_finite(key)
+
+
+def _not_finite(key: str) -> Failure:
+    return invalid_request(f"{quoted(key)} holds a number that is NaN or infinite.", "Send finite numbers.", key[:80])
+
+
+def _check_schemas(key: str, value: Any, settings: Settings) -> None:
+    nodes = 0
+    for node in _containers(key, _with_schema_parsed(key, value, settings), settings):
+        nodes += len(node)
+        if nodes > settings.max_schema_nodes:
+            raise _past_a_limit(f"{key} has more than {settings.max_schema_nodes:,} entries.", "MAX_SCHEMA_NODES", key)
+        if isinstance(node, dict):
+            _check_schema_node(key, node, settings)
+
+
+def _with_schema_parsed(key: str, value: Any, settings: Settings) -> Any:
+    """vLLM also takes a schema as JSON text."""
+    if not (key == "structured_outputs" and isinstance(value, dict) and isinstance(value.get("json"), str)):
+        return value
+    if len(value["json"]) > settings.max_grammar_characters:
+        return {"grammar": value["json"]}
+    try:
+        return value | {"json": orjson.loads(value["json"])}
+    except ValueError:
+        return value  # vLLM refuses it, with its own message
+
+
+def _check_schema_node(key: str, node: Body, settings: Settings) -> None:
+    most_properties = settings.max_schema_nodes // _NODES_PER_PROPERTY
+    properties = node.get("properties")
+    if isinstance(properties, dict) and len(properties) > most_properties:
+        raise _past_a_limit(
+            f"An object in {key} has more than {most_properties:,} properties.", "MAX_SCHEMA_NODES", key
+        )
+
+    most_repeats = settings.max_schema_nodes // _NODES_PER_REPEAT
+    for bound in ("minItems", "minLength", "minProperties"):
+        least = node.get(bound)
+        if isinstance(least, int | float) and least > most_repeats:
+            raise _past_a_limit(f"{bound} in {key} is more than {most_repeats:,}.", "MAX_SCHEMA_NODES", key)
+
+    for kind in ("grammar", "regex", "pattern", "structural_tag"):
+        text = node.get(kind)
+        if isinstance(text, str) and len(text) > settings.max_grammar_characters:
+            message = f"A {kind} in {key} is longer than {settings.max_grammar_characters:,} characters."
+            raise _past_a_limit(message, "MAX_GRAMMAR_CHARACTERS", key)
+
+
 def check_input_items(body: Body) -> None:
     """vLLM spends 4 ms and 2 MB on each bad item of /v1/responses. The feature `guards` finds the less plain ones."""
     items = body.get("input")
     for index, item in enumerate(items if isinstance(items, list) else ()):
         if not (isinstance(item, dict) and item.keys() & {"type", "role", "id"}):
             raise invalid_request(f"input.{index} is not a valid input item.", "Give it a role or a type.", "input")
+        if item.get("type") == "item_reference":
+            message = f"input.{index} is an item_reference, but vLLM keeps no items to refer to."
+            fix = (
+                "Send the item itself. In the Vercel AI SDK, pass providerOptions: {openai: {store: false}}, "
+                "or make the model with .chat()."
+            )
+            raise invalid_request(message, fix, "input")
 
 
-def check_text_to_tokenize(body: Body, context_tokens: int) -> None:
+def check_text_to_tokenize(body: Body, context_tokens: int, settings: Settings) -> None:
     """Other routes have the context as their limit. A tokenizer takes 40 bytes of memory for each character."""
-    most_characters = max(_LEAST_TEXT_LIMIT, _CHARACTERS_PER_TOKEN * context_tokens)
+    most_characters = max(settings.max_tokenize_characters, _CHARACTERS_PER_TOKEN * context_tokens)
     if _characters(body) > most_characters:
-        raise invalid_request(f"The text is longer than {most_characters:,} characters.", "Send it in parts.")
+        raise _past_a_limit(f"The text is longer than {most_characters:,} characters.", "MAX_TOKENIZE_CHARACTERS")
 
 
 def _characters(node: Any, key: str = "") -> int:

@@ -1,15 +1,18 @@
 """Fetches a request's media URLs and puts them inline.
 
 vLLM would fetch any address, private ones included. Here the address is checked on the socket that is about to
-connect, so a name cannot resolve to one address for the check and to another for the fetch.
+connect, so a name cannot resolve to one address for the check and to another for the fetch. Every
+redirect is checked in the same way.
 """
 
 import asyncio
 import base64
 import ipaddress
+import itertools
 import re
 import socket
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,14 +21,21 @@ from yarl import URL
 
 from vllm_worker import __version__
 from vllm_worker.config.deployment import Deployment
-from vllm_worker.failures import Failure, invalid_request
+from vllm_worker.failures import Code, Failure, invalid_request
 from vllm_worker.jobs.calls import Body
+from vllm_worker.jobs.job import Aside
 
 _URL_KEYS = ("image_url", "video_url", "audio_url")
 # Free-form JSON, text, or token ids.
-_NO_MEDIA = ("tools", "response_format", "structured_outputs", "tool_calls", "prompt", "tokens", "allowed_token_ids")
-_MAX_URLS = 64
-_TIMEOUT = aiohttp.ClientTimeout(total=30)
+_NO_MEDIA = (
+    *("tools", "response_format", "structured_outputs", "tool_calls", "prompt", "tokens", "allowed_token_ids"),
+    *("metadata", "chat_template_kwargs", "vllm_xargs", "logit_bias"),
+)
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MOST_HOPS = 10
+_FIRST_PAUSE_S = 0.25
+_LONGEST_PAUSE_S = 5
+_IS_ENCODED = re.compile(r"https?://[a-z0-9.:-]+/[!-~]*")
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _INLINE = "Send the media inline as a data: URL, or from a public address."
 
@@ -34,77 +44,104 @@ _INLINE = "Send the media inline as a data: URL, or from a public address."
 class _Slot:
     holder: Body
     key: str
+    kind: str  # image, video or audio
 
 
-async def inline_media(body: Body, deployment: Deployment) -> None:
-    await _fill(list(_slots(body)), deployment)
+async def inline_media(body: Body, deployment: Deployment, aside: Aside = nullcontext) -> None:
+    slots = list(_slots(body))
+    await _fill([slot for slot in slots if slot.key != "data"], deployment, aside)
+
+    texts = [slot.holder[slot.key] for slot in slots if slot.kind != "audio"]
+    texts += body["images"] if isinstance(body.get("images"), list) else []  # of Cohere's /v2/embed
+    if texts:
+        from vllm_worker.jobs.pixels import check_pixels  # slow to import, and most models see no images
+
+        # The commas are those after a data: URL's type, and those between the frames of video/jpeg.
+        images = (image for text in texts if isinstance(text, str) for image in text.split(","))
+        await asyncio.to_thread(check_pixels, images, deployment.settings.max_request_pixels)
 
 
-async def inline_audio(body: Body, deployment: Deployment) -> None:
+async def inline_audio(body: Body, deployment: Deployment, aside: Aside = nullcontext) -> None:
     """Leaves `file` as a data: URL in base64."""
     if isinstance(body.get("file"), str):
-        await _fill([_Slot(body, "file")], deployment)
+        await _fill([_Slot(body, "file", "audio")], deployment, aside)
     if not (isinstance(body.get("file"), str) and re.match(r"(?i)data:[^,]{0,200};base64,.", body["file"])):
         raise invalid_request("file is neither a data: URL in base64 nor a public URL.", _INLINE, "file")
 
 
-async def _fill(candidates: list[_Slot], deployment: Deployment) -> None:
+async def _fill(candidates: list[_Slot], deployment: Deployment, aside: Aside) -> None:
+    settings = deployment.settings
     slots = [slot for slot in candidates if _needs_fetch(slot.holder[slot.key], deployment)]
     if not slots:
         return
-    if len(slots) > _MAX_URLS:
-        raise invalid_request(f"The request has more than {_MAX_URLS} media URLs.", "Split the request.")
-    guard = _Guard()
-    make_socket = None if deployment.settings.allow_private_media_urls else guard.public_socket
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(socket_factory=make_socket),
-        timeout=_TIMEOUT,
-        headers={"User-Agent": f"vllm-worker/{__version__}"},
-    ) as session:
-        fetcher = _Fetcher(session, deployment.settings.max_media_bytes)
+    if len(slots) > settings.max_media_urls:
+        message = f"The request has more than {settings.max_media_urls} media URLs."
+        raise invalid_request(message, "Split the request, or raise MAX_MEDIA_URLS on the endpoint.")
+
+    make_socket = None if settings.allow_private_media_urls else _public_socket
+    connector = aiohttp.TCPConnector(socket_factory=make_socket)
+    headers = {"User-Agent": f"vllm-worker/{__version__}"}
+    async with aside(), aiohttp.ClientSession(connector=connector, headers=headers) as session:
+        fetcher = _Fetcher(session, deployment, settings.max_media_bytes)
         try:
             async with asyncio.TaskGroup() as group:
                 for slot in slots:
                     group.create_task(fetcher.fill(slot))
         except ExceptionGroup as errors:
-            raise guard.refusal or errors.exceptions[0] from None
+            raise errors.exceptions[0] from None
 
 
 def _slots(node: Any) -> Iterator[_Slot]:
+    """Media are parts of a list of contents."""
     if isinstance(node, list) and set(map(type, node)) != {int}:
         for item in node:
+            if isinstance(item, dict):
+                yield from _slots_of_a_part(item)
             if isinstance(item, dict | list):
                 yield from _slots(item)
     elif isinstance(node, dict) and node.get("type") != "tool_use":
         for key, value in node.items():
-            is_anthropic_image = key == "source" and node.get("type") == "image"
-            if key in _URL_KEYS and isinstance(value, str):
-                yield _Slot(node, key)
-            elif (key in _URL_KEYS or is_anthropic_image) and isinstance(value, dict):
-                if isinstance(value.get("url"), str):
-                    yield _Slot(value, "url")
-            elif key not in _NO_MEDIA:
+            if key not in _NO_MEDIA:
                 yield from _slots(value)
+
+
+def _slots_of_a_part(part: Body) -> Iterator[_Slot]:
+    for key in _URL_KEYS:
+        kind = key.removesuffix("_url")
+        if isinstance(part.get(key), str):
+            yield _Slot(part, key, kind)
+        elif isinstance(part.get(key), dict) and isinstance(part[key].get("url"), str):
+            yield _Slot(part[key], "url", kind)
+    if part.get("type") == "image" and isinstance(part.get("source"), dict):  # Anthropic's
+        source = part["source"]
+        yield from (_Slot(source, key, "image") for key in ("url", "data") if isinstance(source.get(key), str))
 
 
 def _needs_fetch(text: str, deployment: Deployment) -> bool:
     if text[:5].lower() == "data:" or not text:
         return False
-    try:
-        url = URL(text.strip())
-        scheme = url.scheme
-        host = url.host
-    except ValueError:
-        scheme = ""
-        host = None
-    if scheme == "file" and "allowed_local_media_path" in deployment.options:
+    if text.strip()[:5].lower() == "file:" and "allowed_local_media_path" in deployment.options:
         return False  # vLLM keeps it within that folder
-    if scheme not in ("http", "https") or not host:
+    _checked_url(text, deployment)
+    return True
+
+
+def _checked_url(text: str, deployment: Deployment, base: URL | None = None) -> URL:
+    text = text.strip()
+    try:
+        url = URL(text, encoded=bool(_IS_ENCODED.fullmatch(text)))  # quoting it anew would spoil a signature
+        url = base.join(url) if base else url
+        is_on_the_web = url.scheme in ("http", "https") and url.host
+    except ValueError:
+        is_on_the_web = False
+    if not is_on_the_web:
         raise invalid_request("A media URL is neither http, https nor data. Local files are refused.", _INLINE)
     domains = deployment.options.get("allowed_media_domains")
-    if domains and host not in domains:
-        raise invalid_request("A media URL's host is not among ALLOWED_MEDIA_DOMAINS.", f"Use {', '.join(domains)}.")
-    return True
+    if domains and url.host not in domains:
+        whose = "The host to which a media URL redirects" if base else "A media URL's host"
+        message = f"{whose} is not among ALLOWED_MEDIA_DOMAINS."
+        raise invalid_request(message, f"Use {', '.join(domains)}.")
+    return url
 
 
 def is_public(address_text: str) -> bool:
@@ -117,43 +154,90 @@ def is_public(address_text: str) -> bool:
     return address.is_global and not address.is_multicast
 
 
-class _Guard:
-    refusal: Failure | None = None  # kept here, as aiohttp passes on only an OSError
+class _PrivateAddressError(PermissionError):
+    """aiohttp passes on only an OSError."""
 
-    def public_socket(self, address_info: aiohttp.AddrInfoType) -> socket.socket:
-        family, kind, protocol, _, address = address_info
-        if is_public(str(address[0])):
-            return socket.socket(family, kind, protocol)
-        fix = f"{_INLINE} ALLOW_PRIVATE_MEDIA_URLS=true on the endpoint lifts this."
-        self.refusal = invalid_request("A media URL leads to a private, loopback or link-local address.", fix)
-        raise PermissionError
+
+def _public_socket(address_info: aiohttp.AddrInfoType) -> socket.socket:
+    family, kind, protocol, _, address = address_info
+    if not is_public(str(address[0])):
+        raise _PrivateAddressError
+    return socket.socket(family, kind, protocol)
+
+
+@dataclass(eq=False)
+class _HiccupError(Exception):
+    """The next try may succeed."""
+
+    cause: str
+    retry_after_s: float = 0
 
 
 @dataclass
 class _Fetcher:
     session: aiohttp.ClientSession
+    deployment: Deployment
     left_bytes: int
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(8))  # waiting for one is not timed
 
     async def fill(self, slot: _Slot) -> None:
+        settings = self.deployment.settings
+        timeout_s = getattr(settings, f"vllm_{slot.kind}_fetch_timeout")
+        for number in itertools.count(1):
+            try:
+                async with self.turns:
+                    slot.holder[slot.key] = await self._try(slot.holder[slot.key], timeout_s)
+                return
+            except _HiccupError as hiccup:
+                if number >= settings.vllm_media_fetch_max_retries or hiccup.retry_after_s > _LONGEST_PAUSE_S:
+                    message = f"A media URL could not be fetched for now ({hiccup.cause})."
+                    raise Failure(Code.DOWNLOAD_FAILED, message, "Retry, or send the media inline.") from None
+                await asyncio.sleep(
+                    max(hiccup.retry_after_s, min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S * 4 ** (number - 1)))
+                )
+
+    async def _try(self, text: str, timeout_s: float) -> str:
+        """No error's text is passed on. It holds the URL, which may be signed."""
         try:
-            async with self.turns, self.session.get(slot.holder[slot.key].strip(), allow_redirects=False) as response:
-                if 300 <= response.status < 400:
-                    raise invalid_request("A media URL redirects, which is not followed.", "Send the final URL.")
-                if response.status != 200:
-                    raise _unreachable(f"HTTP {response.status}")
-                content = await self._read(response)
+            async with asyncio.timeout(timeout_s):
+                return await self._follow(_checked_url(text, self.deployment))
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise _unreachable(type(error).__name__) from None  # its text holds the URL, which may be signed
-        slot.holder[slot.key] = f"data:{response.content_type};base64,{base64.b64encode(content).decode()}"
+            cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else None
+            if isinstance(cause, _PrivateAddressError):
+                fix = f"{_INLINE} ALLOW_PRIVATE_MEDIA_URLS=true on the endpoint lifts this."
+                raise invalid_request("A media URL leads to a private, loopback or link-local address.", fix) from None
+            if isinstance(error, ValueError | aiohttp.ClientSSLError | aiohttp.ClientConnectorDNSError):
+                raise _unreachable(type(error).__name__) from None
+            raise _HiccupError(type(error).__name__) from None
+
+    async def _follow(self, url: URL) -> str:
+        for _ in range(_MOST_HOPS):
+            async with self.session.get(url, allow_redirects=False) as response:
+                if response.status == 200:
+                    content = await self._read(response)
+                    return f"data:{response.content_type};base64,{base64.b64encode(content).decode()}"
+                if response.status in (408, 429) or response.status >= 500:
+                    retry_after = response.headers.get("Retry-After", "")
+                    raise _HiccupError(f"HTTP {response.status}", float(retry_after) if retry_after.isdecimal() else 0)
+                if response.status not in _REDIRECTS or "Location" not in response.headers:
+                    raise _unreachable(f"HTTP {response.status}")
+                if not self.deployment.settings.vllm_media_url_allow_redirects:
+                    message = "A media URL redirects, and VLLM_MEDIA_URL_ALLOW_REDIRECTS is off."
+                    raise invalid_request(message, "Send the final URL.")
+                url = _checked_url(response.headers["Location"], self.deployment, base=url)
+        raise _unreachable(f"more than {_MOST_HOPS} redirects")
 
     async def _read(self, response: aiohttp.ClientResponse) -> bytearray:
         content = bytearray()
-        async for chunk in response.content.iter_any():
-            self.left_bytes -= len(chunk)
-            if self.left_bytes < 0:
-                raise invalid_request("The request's media is too large.", "Send less, or raise MAX_MEDIA_BYTES.")
-            content += chunk
+        try:
+            async for chunk in response.content.iter_any():
+                self.left_bytes -= len(chunk)
+                content += chunk
+                if self.left_bytes < 0:
+                    raise invalid_request("The request's media is too large.", "Send less, or raise MAX_MEDIA_BYTES.")
+        except (aiohttp.ClientError, asyncio.CancelledError):
+            self.left_bytes += len(content)
+            raise
         return content
 
 

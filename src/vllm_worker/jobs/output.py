@@ -131,12 +131,10 @@ class JobOutput:
             item = self._item(self._whole.events, self._new_plain_stream() if self._as_objects else None)
         else:
             item = self._reply_item(reply)
-        if self._call.plain and isinstance(item, dict):
-            item |= {
-                key: value
-                for key, value in (("worker", worker), ("metadata", self._call.metadata))
-                if value is not None
-            }
+        if isinstance(item, dict) and self._call.plain and worker is not None:
+            item["worker"] = worker
+        if isinstance(item, dict) and self._call.metadata is not None:
+            item["metadata"] = self._call.metadata
         body = _body([item])
         self._check_size(len(body))
         return body

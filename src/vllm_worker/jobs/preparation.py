@@ -1,20 +1,29 @@
 """From a call to the body that vLLM gets. It runs before the job takes a place on the engine."""
 
+import asyncio
+
+from vllm_worker.config.front_end import is_on
 from vllm_worker.config.values import closest
+from vllm_worker.engine.installation import cache_home
 from vllm_worker.failures import invalid_request, quoted
-from vllm_worker.jobs import routes
+from vllm_worker.jobs import routes, speech
 from vllm_worker.jobs.calls import Body, printable
 from vllm_worker.jobs.job import Job
 from vllm_worker.jobs.limits import check_input_items, check_limits, check_text_to_tokenize
 from vllm_worker.jobs.media import inline_audio, inline_media
+from vllm_worker.model.adapter_weights import ready_in_place
+from vllm_worker.model.adapters import unusable
 from vllm_worker.startup.launcher import Engine
 
+_STORE = "VLLM_ENABLE_RESPONSES_API_STORE"
 TOOLS_UNSEEN = "The model has not seen the tools: its chat template ignores them. CUSTOM_CHAT_TEMPLATE can change that."
 
 
 async def prepare(job: Job, engine: Engine) -> None:
     """Gives the job its body. Raises Failure. Of the engine, which may be down, it reads only what a restart keeps."""
     call = job.call
+    if not call.plain:
+        job.warnings += call.warnings
     if call.body is None:
         return
     deployment = engine.deployment
@@ -23,11 +32,16 @@ async def prepare(job: Job, engine: Engine) -> None:
     if call.metadata:
         check_limits({"metadata": call.metadata}, settings, input_is_batch=False)
     body = dict(call.body)
+    if call.opened:
+        return await _prepare_opened(job, body, engine)
+    if body.get("encoding_format") in ("bytes", "bytes_only") and job.pass_on is None:
+        message = "Raw bytes cannot be returned: a job's result is JSON."
+        raise invalid_request(message, "Set encoding_format to base64, which holds the same bytes.", "encoding_format")
     if call.route == routes.RESPONSES:
-        _check_stateless(body, keeps_state=deployment.env.get("VLLM_ENABLE_RESPONSES_API_STORE") == "1")
+        _check_stateless(body, keeps_state=is_on(deployment.env, _STORE), over_http=call.headers is not None)
         check_input_items(body)
     if call.route in routes.TOKENIZING:
-        check_text_to_tokenize(body, engine.facts.max_model_len)
+        check_text_to_tokenize(body, engine.facts.max_model_len, settings)
     if call.plain:
         body = translate(call.route, body, engine.schema.request_fields.get(call.route, frozenset()))
         if body.keys() != call.body.keys():
@@ -44,22 +58,43 @@ async def prepare(job: Job, engine: Engine) -> None:
         body["max_tokens"] = default_length
         job.has_default_length = True
     if body.get("tools") and body.get("tool_choice") != "none" and not engine.takes_tools:
-        job.warning = TOOLS_UNSEEN
+        job.warnings.append(TOOLS_UNSEEN)
     if call.route in routes.AUDIO:
-        await inline_audio(body, deployment)
+        body = speech.for_vllm(body)
+        await inline_audio(body, deployment, job.aside)
     else:
-        await inline_media(body, deployment)
+        await inline_media(body, deployment, job.aside)
     job.body = body
     if call.route not in routes.WITHOUT_THE_MODEL:
         job.request = body
+    return None
 
 
-def _check_stateless(body: Body, *, keeps_state: bool) -> None:
+async def _prepare_opened(job: Job, body: Body, engine: Engine) -> None:
+    await inline_media(body, engine.deployment, job.aside)
+    for key in ("lora_path", "src"):
+        if job.call.route.endswith(("/load_lora_adapter", "/adapters")) and isinstance(body.get(key), str):
+            body[key] = await asyncio.to_thread(_ready_adapter, body[key], engine)
+    job.body = body
+    if job.call.route.endswith(("/chat", "/generate")):
+        job.request = body
+
+
+def _ready_adapter(path: str, engine: Engine) -> str:
+    try:
+        return ready_in_place(path, cache_home(), engine.layout, engine.deployment.options)
+    except OSError:
+        return path  # vLLM judges what is no folder of safetensors
+    except ValueError as reason:
+        raise unusable(path, str(reason)) from None
+
+
+def _check_stateless(body: Body, *, keeps_state: bool, over_http: bool) -> None:
     why = "the next request may reach another worker, so workers keep no responses"
     if body.get("previous_response_id") and not keeps_state:
         fix = "Send the whole conversation as input: the earlier input, its output items, and the new message."
         raise invalid_request(f"previous_response_id cannot be used: {why}.", fix, "previous_response_id")
-    if body.get("background"):
+    if body.get("background") and not (keeps_state and over_http):
         fix = "Leave it out. To fetch the answer later, send the request as a job to /run and ask /status."
         raise invalid_request(f"background cannot be used: {why}.", fix, "background")
 

@@ -2,24 +2,27 @@
 
 import math
 import time
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
 import aiohttp
 import orjson
+from multidict import CIMultiDict
 
 from vllm_worker.failures import Code, Failure, quoted
-from vllm_worker.jobs import replies, routes, sse
+from vllm_worker.jobs import replies, routes, speech, sse
 from vllm_worker.jobs.calls import Body, printable
 from vllm_worker.jobs.continuation import Continuation, DivergedError
-from vllm_worker.jobs.job import Job
-from vllm_worker.jobs.limits import as_batch, sequence_count
+from vllm_worker.jobs.job import Job, PassOn
+from vllm_worker.jobs.limits import as_batch, batch_length, sequence_count
 from vllm_worker.jobs.sse import Event
 from vllm_worker.startup.launcher import Engine
 
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 _MOST_INPUTS_MEASURED = 32
+_EVENTS = "text/event-stream"
 
 
 async def attempt(job: Job, engine: Engine) -> Any:
@@ -33,7 +36,7 @@ async def attempt(job: Job, engine: Engine) -> Any:
         except Failure as refusal:
             # A length that the caller did not ask for must not get a long prompt refused.
             if not (job.has_default_length and replies.is_about_length(refusal) and job.first_token_s is None):
-                raise await _with_the_input_at_fault(refusal, job.body or {}, engine) from None
+                raise await _with_the_input_at_fault(refusal, job, engine) from None
         await _shorten_default_length(job, engine)
         return await _ask(job, engine)
     except (aiohttp.ClientError, ValueError) as error:
@@ -42,30 +45,76 @@ async def attempt(job: Job, engine: Engine) -> Any:
 
 async def _ask(job: Job, engine: Engine) -> Any:
     call = job.call
-    headers = dict(call.trace_headers)
-    if job.id:
-        headers["X-Request-Id"] = printable(job.id)  # vLLM builds the ids of its reply and of its trace from it
+    async with _request(job, engine) as response:
+        if job.pass_on:
+            job.reply_headers = list(response.headers.items())
+        if job.pass_on and await _is_for_the_caller_as_it_is(job, response, engine):
+            return await _pass_on(job, job.pass_on, response)
+        if not response.ok:
+            raise replies.error_of_response(call.route, response.status, await response.read())
+        if call.stream:
+            assert job.continuation
+            return await _relay_stream(job, response, job.continuation)
+        content = await response.read()
+    job.on_answered()
+
+    reply = orjson.loads(content) if content else {"status": "ok"}  # /health has no body
+    error = replies.error_of_result(reply)
+    if error:
+        raise error
+    if call.route in routes.AUDIO and speech.lacks_word_times(call.body or {}, reply):
+        job.warnings.append(speech.NO_WORD_TIMES)
+    _count_tokens(job, reply)
+    _note_beginning(job, reply)
+    if call.route in routes.AUDIO:
+        return speech.in_format(call.body or {}, reply)
+    return _one_model(reply, call.model_id) if call.model_id else reply
+
+
+def _request(job: Job, engine: Engine) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    call = job.call
+    headers = CIMultiDict(call.headers or ())
+    # vLLM builds the ids of its reply and of its trace from this header, or else from the body's request_id.
+    if job.id and ("X-Request-Id" in headers or not (job.body or {}).get("request_id")):
+        headers["X-Request-Id"] = printable(job.id)
+
+    if call.opened:
+        if job.body is not None:
+            headers["Content-Type"] = "application/json"
+        content = call.opened.content if job.body is None else orjson.dumps(job.body)
+        return engine.client.forward(call.opened.method, f"{call.route}?{call.opened.query}", content, headers)
+
     envelope = None
     if call.stream:
         continuation = _continuation_on(engine, job)
         continuation.next_request()
         envelope = continuation.envelope()
         if "pacing" in job.features:
-            headers |= continuation.pacing_headers()
-    async with engine.client.request(call.route, job.body, headers, envelope) as response:
-        if not response.ok:
-            raise replies.error_of_response(call.route, response.status, await response.read())
-        if call.stream:
-            return await _relay_stream(job, response, continuation)
-        content = await response.read()
-    job.on_answered()
-    reply = orjson.loads(content) if content else {"status": "ok"}  # /health has no body
-    error = replies.error_of_result(reply)
-    if error:
-        raise error
-    _count_tokens(job, reply)
-    _note_beginning(job, reply)
-    return _one_model(reply, call.model_id) if call.model_id else reply
+            headers.update(continuation.pacing_headers())
+    return engine.client.request(call.route, job.body, headers, envelope)
+
+
+async def _is_for_the_caller_as_it_is(job: Job, response: aiohttp.ClientResponse, engine: Engine) -> bool:
+    """That holds for the routes that a setting opens, for bytes, and for what the operator's middleware answers."""
+    if response.status == 200 and not job.call.opened:
+        usual_type = _EVENTS if job.call.stream else "application/json"
+        return response.content_type != usual_type and response.content_length != 0
+    if response.ok:
+        return True
+    content = await response.read()
+    if job.call.opened and replies.is_unknown_route(response.status, content):
+        raise routes.not_served(job.call.route, job.call.opened.method)
+    is_of_middleware = "middleware" in engine.deployment.options and not replies.is_vllms_error(content)
+    return bool(job.call.opened or is_of_middleware) and not await engine.is_down()
+
+
+async def _pass_on(job: Job, pass_on: PassOn, response: aiohttp.ClientResponse) -> None:
+    content_type = response.headers.get("Content-Type", response.content_type)
+    first = b"" if response.content_type == _EVENTS and response.ok else await response.read()
+    job.has_passed_on = True
+    await pass_on(response.status, content_type, first)
+    async for chunk in response.content.iter_any():
+        await pass_on(response.status, content_type, chunk)
 
 
 def _continuation_on(engine: Engine, job: Job) -> Continuation:
@@ -124,13 +173,14 @@ async def _send(job: Job, events: list[Event], continuation: Continuation) -> No
 
 def _note_beginning(job: Job, first: Any) -> None:
     """Takes a reply, or the first event of a stream."""
-    if not (isinstance(first, dict) and job.body):
+    if not isinstance(first, dict):
         return
-    inner = first.get("response") or first.get("message") or first
-    job.reply_id = inner.get("id")
-    job.model = job.body["model"]
-    if job.warning:
-        first["warnings"] = [job.warning]
+    if job.warnings:
+        first["warnings"] = job.warnings
+    if job.body and not job.call.opened:
+        inner = first.get("response") or first.get("message") or first
+        job.reply_id = inner.get("id") if isinstance(inner, dict) else None
+        job.model = job.body["model"]
 
 
 def _count_tokens(job: Job, reply: Any) -> None:
@@ -150,24 +200,36 @@ async def _shorten_default_length(job: Job, engine: Engine) -> None:
     job.body["max_tokens"] = max(1, engine.facts.max_model_len - max(lengths))
 
 
-async def _with_the_input_at_fault(refusal: Failure, body: Body, engine: Engine) -> Failure:
+async def _with_the_input_at_fault(refusal: Failure, job: Job, engine: Engine) -> Failure:
     """vLLM does not say which input of a batch is too long."""
-    if engine.facts.generates or not replies.is_about_length(refusal):
+    body = job.body or {}
+    if job.call.opened or not replies.is_about_length(refusal):
         return refusal
-    refusal = replace(refusal, fix="Shorten it, or send truncate_prompt_tokens=-1 to have it cut to the context.")
-    key = next((key for key in ("input", "documents", "text_2", "data_2") if key in body), "input")
-    texts = {index: text for index, text in enumerate(as_batch(body.get(key))) if isinstance(text, str | list)}
-    longest_first = sorted(texts, key=lambda index: len(texts[index]), reverse=True)
+    most_tokens = engine.facts.max_model_len
+    if engine.facts.generates:
+        key = "messages" if job.call.route == routes.BATCH else "prompt"
+        if batch_length(body.get(key)) == 1:
+            return refusal
+        reply_tokens = body.get("max_completion_tokens") or body.get("max_tokens")
+        most_tokens -= reply_tokens if isinstance(reply_tokens, int) else 1
+    else:
+        refusal = replace(refusal, fix="Shorten it, or send truncate_prompt_tokens=-1 to have it cut to the context.")
+        key = next((key for key in ("input", "documents", "text_2", "data_2") if key in body), "input")
+
+    inputs = {index: each for index, each in enumerate(as_batch(body.get(key))) if isinstance(each, str | list)}
+    longest_first = sorted(inputs, key=lambda index: len(orjson.dumps(inputs[index])), reverse=True)
     for index in longest_first[:_MOST_INPUTS_MEASURED]:
-        if await _token_count(engine, body["model"], texts[index]) > engine.facts.max_model_len:
+        if await _token_count(engine, body["model"], inputs[index]) > most_tokens:
             return replace(refusal, message=f"{key}.{index} is too long. {refusal.message}", details={"index": index})
     return refusal
 
 
 async def _token_count(engine: Engine, model: str, prompt: Any) -> int:
-    if isinstance(prompt, list):
+    is_chat = isinstance(prompt, list) and any(isinstance(message, dict) for message in prompt[:1])
+    if isinstance(prompt, list) and not is_chat:
         return len(prompt)
-    async with engine.client.request(routes.TOKENIZE, {"model": model, "prompt": prompt}) as response:
+    body = {"model": model, "messages" if is_chat else "prompt": prompt}
+    async with engine.client.request(routes.TOKENIZE, body) as response:
         return int(orjson.loads(await response.read()).get("count", engine.facts.max_model_len))
 
 

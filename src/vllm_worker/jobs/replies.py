@@ -22,6 +22,7 @@ _FIXES = (
     ),
     ("--enable-auto-tool-choice", "Set TOOL_CALL_PARSER=auto on the endpoint, or name the model's parser."),
     ("--tool-call-parser", "Set TOOL_CALL_PARSER on the endpoint."),
+    ("VLLM_MAX_IMAGE_PIXELS", "Scale it down, or raise MAX_REQUEST_PIXELS on the endpoint."),
     ("VLLM_MAX_AUDIO", "Send shorter audio, or raise the variable that the message names on the endpoint."),
     ("does not exist", "Leave out model, or use a name that /v1/models lists."),
     ("context length", "Shorten the prompt or lower max_tokens, or raise MAX_MODEL_LEN on the endpoint."),
@@ -50,7 +51,8 @@ def on_a_live_engine(error: NoAnswerError, body: dict[str, Any] | None) -> Failu
     if key is None or not error.by_vllm:
         return error.failure
     message = f"vLLM could not follow {key}: it does not compile, is circular, or would slow every other request."
-    return Failure(Code.INVALID_REQUEST, message, "Send a simpler schema or grammar.", param=key)
+    fix = "Send a simpler schema or grammar. If it is only slow, raise MAX_GRAMMAR_MS_PER_TOKEN on the endpoint."
+    return Failure(Code.INVALID_REQUEST, message, fix, param=key)
 
 
 def is_about_length(refusal: Failure) -> bool:
@@ -58,15 +60,28 @@ def is_about_length(refusal: Failure) -> bool:
 
 
 def error_of_response(route: str, status: int, content: bytes) -> Exception:
+    if is_unknown_route(status, content):
+        fix = "Use a route of the model's task: chat, embeddings, rerank, classify or transcriptions."
+        return Failure(Code.INVALID_REQUEST, f"This model does not serve {route}.", fix, http_status=404)
+    return _error(status, _error_in(content))
+
+
+def is_unknown_route(status: int, content: bytes) -> bool:
+    error = _error_in(content)
+    return status in (404, 405) and "Not Found" in (error.get("detail"), error.get("message"))
+
+
+def is_vllms_error(content: bytes) -> bool:
+    return _error_in(content).keys() >= {"message", "type"}
+
+
+def _error_in(content: bytes) -> dict[str, Any]:
     try:
         body = orjson.loads(content)
     except ValueError:
-        body = {}
+        return {}
     error = body.get("error", body) if isinstance(body, dict) else {}
-    if status in (404, 405) and "Not Found" in (error.get("detail"), error.get("message")):
-        fix = "Use a route of the model's task: chat, embeddings, rerank, classify or transcriptions."
-        return Failure(Code.INVALID_REQUEST, f"This model does not serve {route}.", fix, http_status=404)
-    return _error(status, error)
+    return error if isinstance(error, dict) else {"message": error}
 
 
 def error_of_event(event: Event) -> Exception | None:
@@ -88,7 +103,9 @@ def error_of_result(result: Any) -> Exception | None:
 
 def _error(status: int, error: Any) -> Exception:
     fields = error if isinstance(error, dict) else {"message": error}
-    if status == 429 or (status >= 500 and status != 501):
+    if status == 429:
+        return Failure(Code.WORKER_BUSY, "vLLM takes no more requests for now.", "Retry. If it recurs, add workers.")
+    if status >= 500 and status != 501:
         return no_answer(f"failed the request with status {status}", by_vllm=status == 500)
     message = _without_input(str(fields.get("message") or f"vLLM refused the request with status {status}."))
     fix = next((fix for words, fix in _FIXES if words in message), "Correct the request.")

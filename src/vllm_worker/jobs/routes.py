@@ -1,7 +1,8 @@
-"""The routes that callers may reach. vLLM mounts others that must stay private, so the match is exact."""
+"""The routes that are always served. vLLM mounts others that a setting must open, so the match is exact."""
 
 import re
 
+from vllm_worker.config.front_end import SWITCHES, FrontEnd
 from vllm_worker.failures import Code, Failure, quoted
 
 CHAT = "/v1/chat/completions"
@@ -11,6 +12,8 @@ MESSAGES = "/v1/messages"
 TOKENIZE = "/tokenize"
 MODELS = "/v1/models"
 METRICS = "/metrics"
+BATCH = "/v1/chat/completions/batch"
+INVOCATIONS = "/invocations"  # SageMaker's: vLLM chooses a route by the body
 AUDIO = ("/v1/audio/transcriptions", "/v1/audio/translations")
 
 METHODS = {
@@ -19,7 +22,8 @@ METHODS = {
     RESPONSES: "POST",
     MESSAGES: "POST",
     **dict.fromkeys(AUDIO, "POST"),
-    "/v1/chat/completions/batch": "POST",
+    BATCH: "POST",
+    INVOCATIONS: "POST",
     "/v1/messages/count_tokens": "POST",
     "/v1/embeddings": "POST",
     "/v2/embed": "POST",
@@ -39,18 +43,8 @@ METHODS = {
     "/version": "GET",
     METRICS: "GET",
 }
-# The rest of what vLLM can mount. A test fails for a route of vLLM's that is in neither list.
-PRIVATE = {
-    "change the engine for every caller": r"/(pause|resume|abort_requests|sleep|wake_up|reset_\w+|collective_rpc"
-    r"|release_kv_cache_memory|\w*weight\w*|scale_elastic_ep|fault_tolerance/\w+|(start|stop)_profile"
-    r"|v1/(un)?load_lora_adapter)",
-    "show its insides": r"/(is_\w+|get_world_size|server_info|load|kv_event_sources|tokenizer_info|docs|ready|readyz)",
-    "need a worker that keeps state": r"/v1/(responses/.+|realtime)",
-    "are the halves of a split deployment": r"/(v1/.+/(de)?render|inference/v1/generate)",
-    "repeat other routes for other platforms": r"/(ping|invocations|cohere/v2/chat(/render)?)",
-}
 RESUMABLE = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
-STREAMING = (*RESUMABLE, *AUDIO)
+STREAMING = (*RESUMABLE, *AUDIO, INVOCATIONS)
 TOKENIZING = (TOKENIZE, "/v1/messages/count_tokens")
 WITHOUT_THE_MODEL = (*TOKENIZING, "/detokenize")
 _LONGEST_ROUTE = 500
@@ -64,14 +58,31 @@ _SPELLINGS = (
 
 def allowed_route(typed: str, method: str | None = None) -> str:
     """Returns a constant of ours, so that no text of the caller's reaches a URL."""
-    route = MODELS if model_in(typed) else _SPELLINGS.get(_path(typed).lower())
+    route = usual_route(typed)
     if route is None or (method is not None and method.strip().upper() != METHODS[route]):
-        raise Failure(
-            Code.ROUTE_NOT_ALLOWED,
-            f"{quoted(f'{method} {typed}' if method else typed)} is not served.",
-            f"Use one of: {', '.join(f'{verb} {path}' for path, verb in METHODS.items())}.",
-        )
+        raise not_served(typed, method)
     return route
+
+
+def usual_route(typed: str) -> str | None:
+    return MODELS if model_in(typed) else _SPELLINGS.get(_path(typed).lower())
+
+
+def opened_route(typed: str, front_end: FrontEnd, *, over_http: bool) -> str | None:
+    """Returns the path of a route that the operator has switched on."""
+    if usual_route(typed):
+        return None
+    path = _path(typed)
+    spellings = (path,) if over_http else (path, path.removeprefix("/v1"))
+    return next((spelling for spelling in spellings if front_end.opens(spelling, over_http=over_http)), None)
+
+
+def not_served(typed: str, method: str | None) -> Failure:
+    fix = f"Use one of: {', '.join(f'{verb} {path}' for path, verb in METHODS.items())}."
+    for switch in SWITCHES:
+        if re.fullmatch(switch.routes, _path(typed)):
+            fix = f"Set {switch.variable}{' and WORKER_MODE=http' * switch.needs_one_worker} on the endpoint."
+    return Failure(Code.ROUTE_NOT_ALLOWED, f"{quoted(f'{method} {typed}' if method else typed)} is not served.", fix)
 
 
 def model_in(typed: str) -> str | None:

@@ -76,10 +76,11 @@ class Runner:
         try:
             async with deadline:
                 self._deadlines.add(deadline)
-                async with self.slots:
-                    engine = self._supervisor.engine or await self._first_engine()
-                    await prepare(job, engine)
-                    async with self.adapters.using(job.body and job.body["model"], engine) as adapter:
+                engine = self._supervisor.engine or await self._first_engine()
+                await prepare(job, engine)
+                async with self.adapters.using(job.body and job.body.get("model"), engine, job.aside) as adapter:
+                    job.warnings += [adapter.warning] if adapter and adapter.warning else []
+                    async with self.slots:
                         return await self._with_replays(job, adapter)
         except TimeoutError:
             if self._stopping:

@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import cast
 
 from vllm_worker.config.deployment import Deployment
+from vllm_worker.config.flags import Options
 from vllm_worker.config.references import Reference
 from vllm_worker.config.values import parse_list
 from vllm_worker.failures import Code, Failure, Fault, quoted
+from vllm_worker.model.adapter_weights import CONFIG, WEIGHTS, Layout, made_ready
 from vllm_worker.model.checkpoint import Checkpoint
 from vllm_worker.model.download import Downloader
 from vllm_worker.model.locate import Located
@@ -33,7 +35,7 @@ _FEATURES = {
 }
 _SAVED_HEADS = ("classifier", "score")
 _OF_A_COPY = re.compile(
-    r"^meta-|[-_.](unsloth|bnb|[48]bit|awq|gptq|int[48]|fp8|nvfp4|bf16|hf|dynamic|quantized|w\d+a\d+)\b"
+    r"^meta-|[-_.](unsloth|bnb|[48]bit|awq|gptq|int[48]|fp8|block|[nm][vx]fp4|bf16|hf|dynamic|quantized|w\d+a\d+)\b"
 )
 _PROJECTION = re.compile(r"(?!.*(?:vis|audio|experts)).*\.layers\.(\d+)\..*\b(\w+)_proj\.lora_([AB])\.weight")
 _READS_HIDDEN = ("q", "k", "v", "gate", "up")
@@ -84,8 +86,6 @@ def misfit(tensors: Mapping[str, Sequence[int]], shape: Shape | None, most_rank:
     return None
 
 
-_CONFIG = "adapter_config.json"
-_WEIGHTS = "adapter_model.safetensors"
 _NAME = re.compile(r"(?P<path>\w[\w.-]*(/\w[\w.-]*){0,4})([:@](?P<revision>\w[\w.-]*))?", re.ASCII)
 _LONGEST_NAME = 300
 
@@ -94,7 +94,8 @@ _LONGEST_NAME = 300
 class AdapterStore:
     deployment: Deployment
     checkpoint: Checkpoint
-    most_rank: int
+    options: Options
+    layout: Layout | None
 
     def find(self, name: str) -> Source | None:
         """Returns None if no source has it. Blocks, and raises Failure."""
@@ -105,19 +106,22 @@ class AdapterStore:
             is_folder = source.startswith(("/", "./", "~"))
             found = _in_folder(Path(source).expanduser(), name) if is_folder else self._on_hub(source, parts)
             if found:
-                self._check(name, found)
                 return found
         return None
 
-    def fetch(self, source: Source, folder: Path) -> Path:
+    def fetch(self, name: str, source: Source, folder: Path) -> Path:
         if isinstance(source, Folder):
-            folder.mkdir(parents=True)
-            for name in (_CONFIG, _WEIGHTS):
-                shutil.copyfile(source.path / name, folder / name)
-            return folder
-        return Downloader([folder], self.deployment.settings.vllm_startup_timeout).folder_of(
-            Located(source, [_WEIGHTS])
-        )
+            copy = folder / "copy"
+            copy.mkdir(parents=True)
+            for file in (CONFIG, WEIGHTS):
+                shutil.copyfile(source.path / file, copy / file)
+        else:
+            downloader = Downloader([folder], self.deployment.settings.vllm_startup_timeout)
+            copy = downloader.folder_of(Located(source, [WEIGHTS]))
+        try:
+            return made_ready(copy, folder / "renamed", self.layout, self.options)
+        except ValueError as reason:
+            raise unusable(name, str(reason)) from None
 
     def _on_hub(self, typed_owner: str, parts: re.Match[str]) -> Source | None:
         from vllm_worker.model.hub import Repo  # slow to import
@@ -138,36 +142,45 @@ class AdapterStore:
             return None
         return cast(
             Source,
-            replace(repo, sizes={name: size for name, size in repo.sizes.items() if name in (_CONFIG, _WEIGHTS)}),
+            replace(repo, sizes={name: size for name, size in repo.sizes.items() if name in (CONFIG, WEIGHTS)}),
         )
 
-    def _check(self, name: str, source: Source) -> None:
-        if not source.files >= {_CONFIG, _WEIGHTS}:
-            raise unusable(name, f"it needs {_CONFIG} and {_WEIGHTS}, as only safetensors are loaded")
-        config = read_json(source, _CONFIG)
-        model = self.deployment.model
-        # The name of a folder says nothing about the model in it.
-        names = [] if model.is_path else [model.name, *self.deployment.served_names]
-        reason = unsupported_feature(config) or other_base(config, names)
-        if lora_rank(config) > self.most_rank:
-            reason = reason or f"its rank is {lora_rank(config)}, and MAX_LORA_RANK is {self.most_rank}"
-        tensors = {} if reason else {tensor.name: tensor.shape for tensor in read_tensors(source, [_WEIGHTS])}
-        reason = reason or misfit(tensors, self.checkpoint.shape, self.most_rank)
+    def check(self, name: str, source: Source) -> str | None:
+        """Reads no weights. Raises Failure, or may return a warning."""
+        if not source.files >= {CONFIG, WEIGHTS}:
+            raise unusable(name, f"it needs {CONFIG} and {WEIGHTS}, as only safetensors are loaded")
+        config = read_json(source, CONFIG)
+        most_rank = self.options.get("max_lora_rank", 0)
+        reason = unsupported_feature(config)
+        if lora_rank(config) > most_rank:
+            reason = reason or f"its rank is {lora_rank(config)}, and MAX_LORA_RANK is {most_rank}"
+        tensors = {} if reason else {tensor.name: tensor.shape for tensor in read_tensors(source, [WEIGHTS])}
+        reason = reason or misfit(tensors, self.checkpoint.shape, most_rank)
         if reason:
             raise unusable(name, reason)
 
+        model = self.deployment.model
+        # The name of a folder says nothing about the model in it.
+        base = other_base(config, [] if model.is_path else [model.name, *self.deployment.served_names])
+        return base and f"The adapter {quoted(name)} fits this model, but {base}."
+
+
+def version_of(source: Source) -> object:
+    if isinstance(source, Folder):
+        stats = [(source.path / name).stat() for name in sorted(source.files)]
+        return source.path, [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+    return getattr(source, "commit", None)
+
 
 def size_bytes(source: Source) -> int:
-    return source.size_bytes(_WEIGHTS)
+    return source.size_bytes(WEIGHTS)
 
 
 def _in_folder(root: Path, name: str) -> Folder | None:
     """A link that leads out of the source is not followed."""
     with contextlib.suppress(OSError, RuntimeError):
-        present = {file for file in (_CONFIG, _WEIGHTS) if (root / name / file).is_file()}
-        if _CONFIG in present and all(
-            (root / name / file).resolve().is_relative_to(root.resolve()) for file in present
-        ):
+        present = {file for file in (CONFIG, WEIGHTS) if (root / name / file).is_file()}
+        if CONFIG in present and all((root / name / file).resolve().is_relative_to(root.resolve()) for file in present):
             return Folder(root / name, name, frozenset(present))
     return None
 

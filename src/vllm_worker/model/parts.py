@@ -9,6 +9,7 @@ from vllm_worker.config.flags import AUTO
 from vllm_worker.config.references import Reference, parse_reference
 from vllm_worker.failures import Code, Failure
 from vllm_worker.model import adapters, cache, files
+from vllm_worker.model.adapter_weights import Layout, read_layout
 from vllm_worker.model.checkpoint import Checkpoint, read_checkpoint
 from vllm_worker.model.locate import Located, Needs, locate
 from vllm_worker.model.shape import Config
@@ -32,6 +33,7 @@ class Metadata:
     missing_tokens: frozenset[str] = frozenset()  # of those that were asked about
     chat_template: str | None = None
     has_mistral_tokenizer: bool = False
+    layout: Layout | None = None  # read only where there may be adapters
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,7 @@ def _find(
         missing_tokens=missing_tokens(tokenizer_source, _tokens_to_check(deployment, template)),
         chat_template=template,
         has_mistral_tokenizer=has_mistral_tokenizer,
+        layout=read_layout(model.source, model.weight_files) if options.get("enable_lora") else None,
         has_chat_template="chat_template" in tokenizer_config
         or any(name.startswith(("chat_template.", "tekken", "tokenizer.model.v")) for name in tokenizer_source.files),
     )

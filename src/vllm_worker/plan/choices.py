@@ -7,8 +7,8 @@ from vllm_worker.config.flags import AUTO, AUTO_CONTEXT, Options
 from vllm_worker.failures import Code, Failure, invalid_config
 from vllm_worker.model.shape import Shape
 from vllm_worker.plan import memory
-from vllm_worker.plan.engine_checks import sequences_with_state
-from vllm_worker.plan.parsers import HARMLESS_TOOL_PARSERS, needs_tool_parser, parsers_for
+from vllm_worker.plan.engine_checks import needs_expert_parallel, sequences_with_state, splits_cleanly
+from vllm_worker.plan.parsers import HARMLESS_TOOL_PARSERS, contradicts, needs_tool_parser, parsers_for
 from vllm_worker.plan.quantization import flag_for_engine
 from vllm_worker.plan.setup import OTHER_GPUS, OTHER_MODEL, Parallel, Setup
 from vllm_worker.units import GIB, gib
@@ -50,7 +50,8 @@ def choose(setup: Setup) -> Choices:
 
 def _sequences(setup: Setup, choices: Choices) -> None:
     """vLLM's default for a large card is more than the cache of many a hybrid model has state for."""
-    if "max_num_seqs" in setup.options:
+    shape = setup.metadata.checkpoint.shape
+    if "max_num_seqs" in setup.options or not (shape and any(layers.kind == "state" for layers in shape.caches)):
         return
     sized_after_warmup = setup.schema.sizes_cache_after_warmup
     budget = memory.estimate(setup.metadata, choices.options, setup.hardware, sized_after_warmup=sized_after_warmup)
@@ -117,9 +118,15 @@ def with_parsers(setup: Setup) -> Choices:
             choices.notes.append(f"The model can call tools. TOOL_CALL_PARSER=auto turns that on ({tool}).")
     if "reasoning_parser" not in options and reasoning and found.tool != "openai":  # vLLM sets gpt-oss's itself
         choices.notes.append(f"The model thinks aloud. REASONING_PARSER=auto moves that out of content ({reasoning}).")
+    has_plugin = "tool_parser_plugin" in options or "reasoning_parser_plugin" in options
     for name, parser in (("tool_call_parser", tool), ("reasoning_parser", reasoning)):
         if options.get(name) == AUTO:
             options[name] = parser
+        elif parser and name in setup.options and not has_plugin and contradicts(options[name], parser):
+            choices.notes.append(
+                f"{name.upper()} is {options[name]}, but the model's files call for {parser}, so its output may "
+                f"stay unparsed. Set {name.upper()}=auto."
+            )
     if "tool_call_parser" in options:
         is_wanted = options.get("enable_auto_tool_choice", True)
         options["enable_auto_tool_choice"] = is_wanted if options["tool_call_parser"] else None
@@ -140,7 +147,7 @@ def tensor_sizes(setup: Setup) -> list[int]:
     shape = setup.metadata.checkpoint.shape
     parallel = Parallel.of(setup.options)
     sizes = range(1, setup.hardware.count * parallel.tensor // parallel.gpus + 1)
-    return [size for size in sizes if shape is None or splits_evenly(shape, size)]
+    return [size for size in sizes if (shape is None or splits_evenly(shape, size)) and splits_cleanly(setup, size)]
 
 
 def _parallelism(setup: Setup, choices: Choices) -> None:
@@ -163,6 +170,9 @@ def _parallelism(setup: Setup, choices: Choices) -> None:
         choices.notes.append(
             f"Using {tensor} GPUs (TENSOR_PARALLEL_SIZE={tensor}). USE_ALL_GPUS=false keeps it to one."
         )
+    tensor = Parallel.of(choices.options).tensor
+    if tensor > 1 and needs_expert_parallel(setup, tensor):
+        choices.options.setdefault("enable_expert_parallel", True)
     used = Parallel.of(choices.options).gpus
     if used < count:
         choices.notes.append(f"Only {used} of the worker's {count} GPUs are used, but all are paid for.")

@@ -1,10 +1,12 @@
-"""What vLLM checks at its start beside the size of the memory: state blocks, attention back ends and draft heads."""
+"""What vLLM checks at its start beside the size of the memory: state blocks, back ends, splits and draft heads."""
+
+import re
 
 from vllm_worker.config.flags import Options
-from vllm_worker.model.shape import text_config
+from vllm_worker.model.shape import Config, number, text_config
 from vllm_worker.plan.memory import Budget, batch_limits
 from vllm_worker.plan.quantization import precision
-from vllm_worker.plan.setup import Setup
+from vllm_worker.plan.setup import Parallel, Setup
 
 _NATIVE_FP8 = 8.9  # on older cards, only FlashInfer reads an FP8 cache
 _FLASHINFERS_VALUES_PER_HEAD = (2 * 64, 2 * 128, 2 * 256, 2 * 512)
@@ -25,7 +27,38 @@ def takes_fp8_cache(setup: Setup) -> bool:
     if is_latent or checkpoint.model_type.startswith(_NOT_ON_FLASHINFER):
         return False
     attention = [layers for layers in checkpoint.shape.caches if layers.kind != "state"]
-    return all(layers.values_per_head in _FLASHINFERS_VALUES_PER_HEAD for layers in attention)
+    return bool(attention) and all(layers.values_per_head in _FLASHINFERS_VALUES_PER_HEAD for layers in attention)
+
+
+def splits_cleanly(setup: Setup, gpus: int) -> bool:
+    """Beside the attention heads, each GPU must get whole groups of quantized weights, and whole heads of a tower."""
+    config = setup.metadata.checkpoint.config
+    width = number(text_config(config), "intermediate_size")
+    shape = setup.metadata.checkpoint.shape
+    has_groups = _group_size(config) > 1 and not (shape and shape.experts)
+    if gpus > 1 and has_groups and width % (gpus * _group_size(config)):
+        return False
+    tower = config.get("vision_config")
+    is_split = setup.options.get("mm_encoder_tp_mode") != "data" and not setup.options.get("language_model_only")
+    return not (is_split and isinstance(tower, dict) and number(tower, "num_heads") % gpus)
+
+
+def needs_expert_parallel(setup: Setup, gpus: int) -> bool:
+    """Before Ada, no kernel takes FP8 experts that are cut within a block. Whole experts can be spread instead."""
+    config = setup.metadata.checkpoint.config
+    stored = setup.metadata.checkpoint.quantization
+    is_emulated = bool(stored and stored.method == "fp8" and setup.hardware.capability < _NATIVE_FP8)
+    return is_emulated and bool(number(text_config(config), "moe_intermediate_size") % (gpus * _group_size(config)))
+
+
+def _group_size(config: Config) -> int:
+    quantization = config.get("quantization_config")
+    if not isinstance(quantization, dict):
+        return 1
+    block = quantization.get("weight_block_size")
+    sizes = [block[0]] if isinstance(block, list) and block else []
+    sizes += map(int, re.findall(r"'group_size': (\d+)", str(quantization)))  # compressed-tensors has it further in
+    return max([1, *(size for size in sizes if isinstance(size, int))])
 
 
 def has_a_draft_head(setup: Setup) -> bool:
@@ -55,6 +88,9 @@ def doubts_beyond_memory(setup: Setup, options: Options, budget: Budget) -> list
             f"vLLM will probably refuse an FP8 cache for this model on the {setup.hardware.name}. "
             "Set KV_CACHE_DTYPE=bfloat16, or choose an Ada card or a newer one."
         )
+    gpus = Parallel.of(options).tensor
+    if not splits_cleanly(setup, gpus):
+        doubts.append(f"vLLM will probably not split this model's layers over {gpus} GPUs. Unset TENSOR_PARALLEL_SIZE.")
     sequences = sequences_with_state(setup, options, budget)
     if sequences:
         doubts.append(f"The cache may hold state for too few sequences. Set MAX_NUM_SEQS={sequences}, or unset it.")

@@ -42,11 +42,44 @@ _OWN_PARSERS = {
     "jamba": Parsers("jamba"),
     "laguna": Parsers("poolside_v1", "poolside_v1"),
 }
+# The same, by the beginning of the architecture's name.
+_BY_ARCHITECTURE = {
+    "BailingMoeV3": Parsers("ling3", "ling3"),
+    "Dots3Note": Parsers("dots", "qwen3"),
+    "HYV3": Parsers("hy_v3", "hy_v3"),
+    "HYV4": Parsers("hy_v4", "hy_v4"),
+    "Inkling": Parsers("inkling", "inkling"),
+    "InternS1For": Parsers("internlm", "deepseek_r1"),
+    "K2Horizon": Parsers("k2_horizon", "k2_horizon"),
+    "MiMoV2Flash": Parsers("mimo", "qwen3"),
+    "MiMoV2": Parsers("mimo", "mimo"),
+    "MiniCPM5": Parsers("minicpm5"),
+    "MiniMaxM3": Parsers("minimax_m3", "minimax_m3"),
+    "MuseGlimmer": Parsers("muse_glimmer", "muse_glimmer"),
+    "Step3p7": Parsers("step3p5", "step3p5"),
+}
+_MARKS_OF_THOUGHT = ("<think", "<mm:think>", "<ifm|think", "<|content_thinking|>", "<|eom|>")
+# The parsers of a row read the same tags, or formats that one model knows. To name another of them is no mistake.
+_KIN = (
+    "hermes qwen3_json granite4 xlam",
+    "qwen3_coder qwen3_xml mimo step3p5",
+    "glm45 glm47 ling3 poolside_v1",
+    "llama3_json llama4_json llama4_pythonic pythonic xlam",
+    "qwen3 deepseek_r1 deepseek_v3 deepseek_v4 glm45 glm47 holo2 kimi_k2 ling3 mimo minicpmv minimax_m2 "
+    "minimax_m2_append_think nemotron_v3 olmo3 step3 step3p5",
+)
 _BAR = "\uff5c"  # DeepSeek's
 # The first row whose marks are all in the template wins.
 _TOOL_MARKS = (
     (("<|tool_calls_section_begin|>",), "kimi_k2"),
     (("<minimax:tool_call>",), "minimax_m2"),
+    (("]<]minimax[>[",), "minimax_m3"),
+    (("<dots_function_call>",), "dots"),
+    (("<ifm|tool_call",), "k2_horizon"),
+    (("<atem:invoke",), "muse_glimmer"),
+    (("<|content_invoke_tool_json|>",), "inkling"),
+    (("<|action_start|>", "<|plugin|>"), "internlm"),
+    (("<function name=", "<param name="), "minicpm5"),
     (("<seed:tool_call>",), "seed_oss"),
     (("<longcat_tool_call>",), "longcat"),
     (("<|tool_call>", "<tool_call|>"), "gemma4"),
@@ -58,6 +91,7 @@ _TOOL_MARKS = (
     ((f"<{_BAR}tool\u2581sep{_BAR}>", "```json"), "deepseek_v3"),
     ((f"<{_BAR}tool\u2581sep{_BAR}>",), "deepseek_v31"),
     (("<tool_call>", "<arg_key>", "[gMASK]"), "glm47"),
+    (("<tool_call>", "<arg_key>", "<role>"), "ling3"),
     (("<arg_key>",), None),
     (("<tool_call>", "<function=", "<parameter="), "qwen3_coder"),
     (("<tool_call>", "<|start_of_role|>"), "granite4"),
@@ -69,6 +103,11 @@ _TOOL_MARKS = (
 )
 _REASONING_MARKS = (
     (("<|channel>", "<|think|>"), "gemma4"),
+    (("<mm:think>",), "minimax_m3"),
+    (("<ifm|think",), "k2_horizon"),
+    (("<|content_thinking|>",), "inkling"),
+    (("<atem:invoke", "<|eom|>"), "muse_glimmer"),
+    (("<think>", "<arg_key>", "<role>"), "ling3"),
     (("<seed:think>",), "seed_oss"),
     (("[THINK]", "[INST]"), "mistral"),
     (("<think>", "<minimax:tool_call>"), "minimax_m2"),
@@ -83,15 +122,24 @@ def parsers_for(metadata: Metadata, template: str | None) -> Parsers:
     model_type = metadata.checkpoint.model_type
     if model_type in _BY_MODEL_TYPE:
         return _BY_MODEL_TYPE[model_type]
+    architecture = "".join(metadata.checkpoint.architectures[:1])
+    family = next((parsers for name, parsers in _BY_ARCHITECTURE.items() if architecture.startswith(name)), None)
     if template is None:
-        return Parsers("mistral" if metadata.has_mistral_tokenizer else None)
+        return family or Parsers("mistral" if metadata.has_mistral_tokenizer else None)
     behaviour = behaviour_of(template)
-    own = _OWN_PARSERS.get(model_type)
+    own = _OWN_PARSERS.get(model_type, family)
     if own:
-        return Parsers(own.tool if behaviour.takes_tools else None, own.reasoning if "<think>" in template else None)
+        thinks = any(mark in template for mark in _MARKS_OF_THOUGHT)
+        return Parsers(own.tool if behaviour.takes_tools else None, own.reasoning if thinks else None)
     tool = _by_marks(_TOOL_MARKS, template) if behaviour.takes_tools else None
     reasoning = _by_marks(_REASONING_MARKS, template) or _by_opening(behaviour, template, model_type)
     return Parsers(tool or ("mistral" if metadata.has_mistral_tokenizer else None), reasoning)
+
+
+def contradicts(stated: str, found: str) -> bool:
+    """vLLM's `hf` reads the format from the model's own files."""
+    are_kin = any({stated, found} <= set(row.split()) for row in _KIN)
+    return stated not in (found, "hf") and not are_kin
 
 
 def takes_tools(metadata: Metadata) -> bool:

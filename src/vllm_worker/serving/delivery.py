@@ -14,7 +14,7 @@ import orjson
 from vllm_worker.failures import Code, Failure, invalid_request, unexpected
 from vllm_worker.jobs import routes
 from vllm_worker.jobs.calls import read_job
-from vllm_worker.jobs.job import Job
+from vllm_worker.jobs.job import Aside, Job
 from vllm_worker.jobs.output import MAX_CHUNK_BYTES, JobOutput, result_too_large
 from vllm_worker.jobs.sse import Event
 from vllm_worker.logs import log, log_bug
@@ -57,18 +57,23 @@ _BRIEF_TRY_S = 2
 
 
 async def work_on(
-    job_id: str, job_input: Any, worker: Worker, post_chunk: Post, on_answered: Callable[[], None] = lambda: None
+    job_id: str,
+    job_input: Any,
+    worker: Worker,
+    post_chunk: Post,
+    on_answered: Callable[[], None] = lambda: None,
+    aside: Aside = contextlib.nullcontext,
 ) -> bytes:
     """Streams the job's chunks, and returns the body that ends it."""
     try:
-        call = read_job(job_input)
+        call = read_job(job_input, worker.front_end)
     except Failure as malformed:
         failure = worker.supervisor.failure or malformed  # a broken deployment is the more useful news
         worker.runner.record(job_id, failure.code, failure.loggable_reason)
         return _failed(failure)
     output = JobOutput(call, worker.settings)
     send = partial(_send_chunks, job_id, output, post_chunk)
-    job = Job(id=job_id, call=call, send=send, paced=True, on_answered=on_answered)
+    job = Job(id=job_id, call=call, send=send, paced=True, on_answered=on_answered, aside=aside)
     try:
         return await _result_of(job, output, worker, post_chunk)
     except Failure as known:

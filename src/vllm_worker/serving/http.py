@@ -1,7 +1,6 @@
 """Plain HTTP, for load-balancing endpoints and Pods."""
 
 import asyncio
-import contextlib
 import hmac
 import uuid
 from collections.abc import Iterator
@@ -13,15 +12,15 @@ from aiohttp import web
 
 from vllm_worker.failures import Code, Failure
 from vllm_worker.jobs import routes
-from vllm_worker.jobs.calls import Call, printable, read_request
+from vllm_worker.jobs.calls import Call, Headers, Opened, printable, read_request
 from vllm_worker.jobs.job import Job
 from vllm_worker.jobs.limits import too_large
 from vllm_worker.jobs.output import error_event
 from vllm_worker.jobs.running import stopping
-from vllm_worker.jobs.sse import Event
 from vllm_worker.logs import log
+from vllm_worker.serving.caller import Caller, cors_response, is_preflight, passing
 from vllm_worker.serving.metrics import Metrics
-from vllm_worker.serving.responses import broken_encoding, error_response, event_stream, json_response, parse_body
+from vllm_worker.serving.responses import broken_encoding, error_response, json_response, parse_body
 from vllm_worker.serving.worker import Worker
 from vllm_worker.supervision.supervisor import State
 
@@ -72,8 +71,7 @@ def _busy(message: str, setting: str) -> Failure:
 # A broken deployment counts as healthy: unrouted, its callers would never learn what is wrong.
 _PING_STATUS = {State.STARTING: 204, State.READY: 200, State.REFUSING: 200}
 _SEQUENCES_UNTIL_KNOWN = 256
-_UPLOAD_STALL_S = 60
-_TRACE_HEADERS = ("traceparent", "tracestate")
+_JOB = web.RequestKey("job", Job)
 _ID = web.RequestKey("request_id", str)
 
 
@@ -81,6 +79,7 @@ class HttpServer:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._settings = worker.settings
+        self._front_end = worker.front_end
         self._keys = [key.encode(errors="replace") for key in worker.settings.api_keys]
         self._requests: set[asyncio.Task[Any]] = set()
         self._metrics = Metrics(worker, lambda: len(self._requests))
@@ -104,9 +103,10 @@ class HttpServer:
 
     async def _listen(self, host: str, port: int, *, only_health: bool) -> None:
         app = web.Application(client_max_size=self._settings.max_request_bytes)
-        app.on_response_prepare.append(_return_request_id)
-        for path in {"/ping", self._settings.health_check_path}:  # RunPod has polled /ping whatever it was told
-            app.router.add_get(path, self._ping)
+        app.on_response_prepare.append(self._add_headers)
+        # RunPod has polled /ping whatever it was told.
+        for path in {"/ping", f"{self._front_end.root_path}/ping", self._settings.health_check_path}:
+            app.add_routes([web.get(path, self._ping), web.post(path, self._ping)])
         if not only_health:
             app.router.add_route("*", "/{route:.*}", self._handle)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True)  # a disconnect then aborts the work
@@ -118,14 +118,18 @@ class HttpServer:
         return web.Response(status=503 if self._worker.ending.is_set() else status)
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
-        request_id = request[_ID] = printable(request.headers.get("X-Request-Id") or f"http-{uuid.uuid4().hex}")
+        request_id = request[_ID] = printable(request.headers.get("X-Request-Id") or uuid.uuid4().hex)
+        path = self._front_end.without_root(request.path)
         try:
+            if is_preflight(request):  # a browser sends no key with it
+                return await self._preflight(request_id, path, request)
             self._check_key(request)
-            if routes.allowed_route(request.path, request.method) == routes.METRICS:
+            opened = routes.opened_route(path, self._front_end, over_http=True)
+            if not opened and routes.allowed_route(path, request.method) == routes.METRICS:
                 text = await self._metrics.with_vllms()
                 return web.Response(body=text.encode(), headers={"Content-Type": "text/plain; version=0.0.4"})
             with self._admission.place() as place:
-                call = await self._read_call(request, place)
+                call = await self._read_call(request, opened or path, place, is_opened=bool(opened))
                 self._admission.enqueue(place, self._most_requests())
                 # A task of its own: aiohttp's lasts as long as the connection, which a drain must not wait for.
                 answering = asyncio.create_task(self._answer(request_id, call, request))
@@ -136,69 +140,94 @@ class HttpServer:
             self._worker.runner.record(request_id, refusal.code, refusal.loggable_reason)
             return error_response(refusal.to_dict())
 
+    async def _preflight(self, request_id: str, path: str, request: web.Request) -> web.StreamResponse:
+        route = routes.usual_route(path) or routes.opened_route(path, self._front_end, over_http=True)
+        if not (route and self._front_end.has_middleware and self._worker.supervisor.state is State.READY):
+            return await cors_response(request, self._front_end)
+        call = Call(route, None, headers=self._passing_headers(request), opened=Opened("OPTIONS"))
+        return await self._answer(request_id, call, request)
+
     def _most_requests(self) -> int:
         engine = self._worker.supervisor.engine
         running = self._settings.max_concurrency or (engine.facts.max_num_seqs if engine else _SEQUENCES_UNTIL_KNOWN)
         return running + self._settings.max_queued_requests
 
     def _check_key(self, request: web.Request) -> None:
-        if not self._keys:
-            return
-        offered = [request.headers.get("x-api-key", "")]
-        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
-            offered.append(bearer.strip())
-        if not any(hmac.compare_digest(text.encode(errors="replace"), key) for text in offered for key in self._keys):
+        if self._keys and not self._headers_with_the_key(request):
             fix = "Send the endpoint's API_KEY as a bearer token or as x-api-key."
             raise Failure(Code.INVALID_REQUEST, "The API key is missing or wrong.", fix, http_status=401)
 
-    async def _read_call(self, request: web.Request, place: Place) -> Call:
+    def _headers_with_the_key(self, request: web.Request) -> list[str]:
+        offered = {"x-api-key": request.headers.get("x-api-key", "")}
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            offered["authorization"] = bearer.strip()
+        return [
+            name
+            for name, text in offered.items()
+            if any(hmac.compare_digest(text.encode(errors="replace"), key) for key in self._keys)
+        ]
+
+    def _passing_headers(self, request: web.Request) -> Headers:
+        return passing(request.headers.items(), withheld=self._headers_with_the_key(request))
+
+    async def _read_call(self, request: web.Request, path: str, place: Place, *, is_opened: bool) -> Call:
         if self._worker.ending.is_set():
             raise self._worker.supervisor.failure or stopping()
-        body = parse_body(await self._read_body(request, place), request) if request.method == "POST" else None
-        trace_headers = {name: printable(request.headers[name]) for name in _TRACE_HEADERS if name in request.headers}
-        return replace(read_request(request.path, body), trace_headers=trace_headers)
+        content = await self._read_body(request, place)
+        headers = self._passing_headers(request)
+        if not is_opened:
+            body = parse_body(content, request, self._settings.max_request_bytes) if request.method == "POST" else None
+            return replace(read_request(path, body), headers=headers)
+
+        is_object = content.lstrip().startswith(b"{")
+        body = parse_body(content, request, self._settings.max_request_bytes) if is_object else None
+        opened = Opened(request.method, request.rel_url.raw_query_string, None if is_object else content)
+        return Call(path, body, headers=headers, opened=opened)
 
     async def _read_body(self, request: web.Request, place: Place) -> bytes:
+        stall_s = self._settings.client_stall_timeout
         chunks: list[bytes] = []
         try:
             while max(request.content_length or 0, place.body_bytes) <= self._settings.max_request_bytes:
-                chunk = await asyncio.wait_for(request.content.readany(), _UPLOAD_STALL_S)
+                async with asyncio.timeout(stall_s):  # wait_for would lose a disconnect that comes with the last byte
+                    chunk = await request.content.readany()
                 if not chunk:
                     return b"".join(chunks)
                 self._admission.grow(place, len(chunk))
                 chunks.append(chunk)
         except TimeoutError:
-            message = f"The request's body stood still for {_UPLOAD_STALL_S} s."
+            message = f"The request's body stood still for {stall_s:g} s."
             raise Failure(Code.REQUEST_TIMEOUT, message, "Retry.", http_status=408) from None
         except web.RequestPayloadError:
             raise broken_encoding() from None
         raise too_large(self._settings)
 
     async def _answer(self, request_id: str, call: Call, request: web.Request) -> web.StreamResponse:
-        stream = event_stream()
-
-        async def send(events: list[Event]) -> None:
-            try:
-                await stream.prepare(request)  # not before, so that an early failure has its true status
-                await stream.write(b"".join(event.encode() for event in events))
-            except ConnectionError:
-                raise asyncio.CancelledError from None
-
-        response: web.StreamResponse
+        """Sends all of the answer itself, so that a drain covers it."""
+        caller = Caller(request, self._settings.client_stall_timeout)
+        job = request[_JOB] = Job(id=request_id, call=call, send=caller.send_events, pass_on=caller.pass_on)
         try:
-            reply = await self._worker.runner.answer(Job(id=request_id, call=call, send=send))
-            response = stream if call.stream else json_response(reply)
+            with caller.kept_alive(self._front_end.keep_alive_s if call.stream else 0):
+                reply = await self._worker.runner.answer(job)
+            if caller.response is None:
+                await caller.send_whole(web.Response(text=reply) if isinstance(reply, str) else json_response(reply))
         except Failure as failure:
-            response = stream if stream.prepared else error_response(failure.to_dict())
-            if stream.prepared:
-                await send([error_event(call.route, failure)])
-        with contextlib.suppress(ConnectionError):  # sent here, so that a drain covers it
-            await response.prepare(request)
-            await response.write_eof()
-        return response
+            if caller.response is None:
+                await caller.send_whole(error_response(failure.to_dict()))
+            elif caller.response.content_type == "text/event-stream":
+                await caller.send_events([error_event(call.route, failure)])
+            else:
+                caller.hang_up()
+        return await caller.end()
 
-
-async def _return_request_id(request: web.Request, response: web.StreamResponse) -> None:
-    if _ID in request:
-        response.headers["X-Request-Id"] = request[_ID]
+    async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        """vLLM's come first. Where it gave none, as for the worker's own errors, those of CORS are added."""
+        theirs = passing(request[_JOB].reply_headers, withheld=["content-type"]) if _JOB in request else []
+        if not theirs and "Origin" in request.headers and not is_preflight(request):
+            theirs = passing((await cors_response(request, self._front_end)).headers.items())
+        for name, _ in theirs:
+            response.headers.popall(name, None)
+        response.headers.extend(theirs)
+        if _ID in request:
+            response.headers.setdefault("X-Request-Id", request[_ID])

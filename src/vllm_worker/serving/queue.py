@@ -5,7 +5,8 @@ import bisect
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable
+from functools import partial
 from typing import Any
 
 from vllm_worker.logs import log
@@ -16,10 +17,14 @@ from vllm_worker.serving.worker import Worker
 _MOST_BEYOND_THE_SLOTS = 64  # each job is named in the heartbeat's URL
 _ROUND_TRIPS_REMEMBERED = 8
 _LONGEST_ROUND_TRIP_S = 0.2
+_BRIEF_WAIT_S = 0.2  # with a job taken for every quick fetch, the worker would hoard what others could run
 
 
 class Slots:
-    """Which of the jobs in hand may use the engine, and how many more to ask for. A job waits, runs and uploads."""
+    """Which of the jobs in hand may use the engine, and how many more to ask for. A job waits, runs and uploads.
+
+    One that waits for another host, for its media or its adapter, stands aside meanwhile.
+    """
 
     def __init__(self, count: Callable[[], int], on_room: Callable[[], None]) -> None:
         self._count = count
@@ -27,13 +32,14 @@ class Slots:
         self._waiting: dict[Hashable, asyncio.Event] = {}  # oldest first
         self._running: set[Hashable] = set()
         self._uploading: set[Hashable] = set()
+        self._aside: set[Hashable] = set()
         self._answers_s: deque[float] = deque(maxlen=_MOST_BEYOND_THE_SLOTS * _ROUND_TRIPS_REMEMBERED)
 
     def room(self, ahead: int = 0) -> int:
         """Jobs that only upload need no slot. Their number is bounded for when uploads are slow."""
         count = self._count()
-        in_hand = len(self._waiting) + len(self._running) + len(self._uploading)
-        beyond_the_slots = min(ahead, count) + min(len(self._uploading), count)
+        in_hand = len(self._waiting) + len(self._running) + len(self._uploading) + len(self._aside)
+        beyond_the_slots = min(ahead, count) + min(len(self._uploading), count) + len(self._aside)
         return count + min(beyond_the_slots, _MOST_BEYOND_THE_SLOTS) - in_hand
 
     def answers_per_round_trip(self, round_trip_s: float, now_s: float) -> int:
@@ -48,6 +54,24 @@ class Slots:
         self._fill()
         return turn
 
+    @contextlib.asynccontextmanager
+    async def aside(self, job: Hashable) -> AsyncIterator[None]:
+        def step_aside() -> None:
+            self.remove(job)
+            self._aside.add(job)
+
+        timer = asyncio.get_running_loop().call_later(_BRIEF_WAIT_S, step_aside)
+        try:
+            yield
+        finally:
+            timer.cancel()
+        if job in self._aside:
+            self._aside.remove(job)
+            turn = asyncio.Event()
+            self._waiting = {job: turn} | self._waiting
+            self._fill()
+            await turn.wait()
+
     def free(self, job: Hashable, now_s: float) -> None:
         if job in self._running:
             self._answers_s.append(now_s)
@@ -58,6 +82,7 @@ class Slots:
         self._waiting.pop(job, None)
         self._running.discard(job)
         self._uploading.discard(job)
+        self._aside.discard(job)
         self._fill()
         self._on_room()
 
@@ -158,7 +183,8 @@ class Dispatcher:
             self._slots.free(place, time.monotonic())
 
         await turn.wait()
-        body = await work_on(job_id, job_input, self._worker, self._api.post_chunk, free_the_slot)
+        aside = partial(self._slots.aside, place)
+        body = await work_on(job_id, job_input, self._worker, self._api.post_chunk, free_the_slot, aside)
         free_the_slot()
         del self._cancellable[job_id]  # from here on, the same id may come again through /retry
         began_s = time.monotonic()

@@ -45,10 +45,10 @@ def broken_encoding() -> Failure:
     return invalid_request("The body's encoding is broken.", "Send a JSON object.")
 
 
-def parse_body(content: bytes, request: web.Request) -> dict[str, Any]:
+def parse_body(content: bytes, request: web.Request, most_bytes: int = 0) -> dict[str, Any]:
     if request.content_type == "multipart/form-data":
         return parse_form(content, request.headers["Content-Type"])
-    check_raw(content)
+    check_raw(content, most_bytes)
     try:
         body = orjson.loads(content.removeprefix(b"\xef\xbb\xbf"))
     except orjson.JSONDecodeError as error:

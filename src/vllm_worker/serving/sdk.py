@@ -62,7 +62,11 @@ def _log(logger: Any, message: object, message_level: str = "INFO", job_id: str 
 
 def parse_jobs(content: bytes) -> list[Any]:
     """Parses leniently: what is wrong with one job's input must fail that job, and not lose its batch."""
-    jobs = json.loads(content.decode(errors="surrogateescape"), parse_int=_bounded_int, strict=False)
+    text = content.decode(errors="surrogateescape")
+    try:
+        jobs = json.loads(text, strict=False)
+    except ValueError:
+        jobs = json.loads(text, parse_int=_bounded_int, strict=False)  # six times as slow on token ids
     return jobs if isinstance(jobs, list) else [jobs]
 
 

@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 import uvloop
 
 from vllm_worker import logs
-from vllm_worker.config.deployment import worker_settings
-from vllm_worker.config.settings import Settings
+from vllm_worker.config.deployment import all_variables
+from vllm_worker.config.front_end import FrontEnd, read_front_end
+from vllm_worker.config.settings import Settings, read_settings
 from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.spawner import Spawner
 from vllm_worker.jobs.running import Runner
@@ -38,8 +39,9 @@ def _requests_held(facts: Facts) -> int:
 
 
 class Worker:
-    def __init__(self, supervisor: Supervisor, settings: Settings) -> None:
+    def __init__(self, supervisor: Supervisor, settings: Settings, front_end: FrontEnd | None = None) -> None:
         self.settings = settings
+        self.front_end = front_end or FrontEnd()
         self.supervisor = supervisor
         self.runner = Runner(supervisor, settings)
         self.concurrency = settings.max_concurrency or _CONCURRENCY_WITHOUT_CACHE
@@ -82,9 +84,10 @@ def run_worker(head_start: Spawner, serve: Callable[[Worker], Coroutine[Any, Any
     """`serve` returns once `Worker.ending` is set and its jobs have ended, perhaps with an exit code."""
 
     async def main() -> NoReturn:
-        settings = worker_settings(os.environ, head_start.schema)
+        variables = all_variables(os.environ, head_start.schema)
+        settings, _ = read_settings(variables)
         logs.use_json(settings.log_format == "json")
-        worker = Worker(Supervisor(Launcher(head_start, os.environ), settings), settings)
+        worker = Worker(Supervisor(Launcher(head_start, os.environ), settings), settings, read_front_end(variables))
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, worker.end)
         supervising = asyncio.create_task(worker.supervisor.run())

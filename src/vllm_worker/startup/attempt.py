@@ -111,8 +111,11 @@ def _variables(prepared: Prepared, *, is_first: bool) -> dict[str, str]:
     shape = prepared.setup.metadata.checkpoint.shape
     env = {
         protocol.MAX_PROMPTS_VARIABLE: str(settings.max_prompts),
+        protocol.GRAMMAR_MS_VARIABLE: str(settings.max_grammar_ms_per_token),
         protocol.MODEL_NAME_VARIABLE: prepared.deployment.model.name,
     }
+    if "VLLM_MAX_IMAGE_PIXELS" not in prepared.deployment.env:  # for frames and files, which the worker does not see
+        env["VLLM_MAX_IMAGE_PIXELS"] = str(settings.max_request_pixels)
     if is_first and shape and shape.caches:
         env[protocol.KERNELS_VARIABLE] = f"{prepared.setup.hardware.architecture},{shape.vocab}"
     if settings.lora_sources:

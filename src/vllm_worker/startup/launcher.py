@@ -18,6 +18,7 @@ from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.spawner import Spawner
 from vllm_worker.failures import Code, Failure
 from vllm_worker.logs import log
+from vllm_worker.model.adapter_weights import Layout
 from vllm_worker.model.adapters import AdapterStore
 from vllm_worker.plan import report
 from vllm_worker.plan.advice import advise_after_start
@@ -45,6 +46,7 @@ class Engine:
     takes_tools: bool = True  # as far as is known, its chat template shows them to the model
     gpu: str = ""
     adapter_store: AdapterStore | None = None
+    layout: Layout | None = None
     adapter_slots: int = 1  # in the host's RAM
     changes: Options = field(default_factory=dict)  # what the worker has set after failures
     phase_s: dict[str, float] = field(default_factory=dict)
@@ -225,7 +227,7 @@ def _engine(prepared: Prepared, attempt: Attempt, process: EngineProcess) -> Eng
     options = attempt.settings.options
     metadata = prepared.setup.metadata
     budget = prepared.plan.budget
-    store = AdapterStore(prepared.deployment, metadata.checkpoint, options.get("max_lora_rank", 0))
+    store = AdapterStore(prepared.deployment, metadata.checkpoint, dict(options), metadata.layout)
     return Engine(
         process,
         prepared.deployment,
@@ -234,6 +236,7 @@ def _engine(prepared: Prepared, attempt: Attempt, process: EngineProcess) -> Eng
         takes_tools=takes_tools(metadata),
         gpu=prepared.setup.hardware.name,
         adapter_store=store if prepared.deployment.settings.lora_sources else None,
+        layout=metadata.layout,
         adapter_slots=options.get("max_cpu_loras", 1),
         phase_s=prepared.phase_s | process.output.phase_s,
         planned_gib={"weights_gib": gib(budget.weight_bytes), "kv_gib": gib(budget.kv_bytes)},

@@ -16,8 +16,9 @@ from vllm_worker.config.deployment import Deployment, read_deployment
 from vllm_worker.config.flags import Options
 from vllm_worker.config.schema import Schema
 from vllm_worker.engine.installation import cache_home
+from vllm_worker.failures import Code, Failure
 from vllm_worker.logs import keep_secret, log
-from vllm_worker.model import cache, prefetch
+from vllm_worker.model import adapter_weights, cache, prefetch
 from vllm_worker.model.download import Downloader
 from vllm_worker.model.locate import Located
 from vllm_worker.model.parts import Parts, find_parts
@@ -149,11 +150,22 @@ def _paths(deployment: Deployment, parts: Parts, downloader: Downloader) -> Opti
         }
         paths["speculative_config"] = speculative | {"model": downloader.place_of(parts.draft)}
     if parts.adapters:
-        paths["lora_modules"] = [
-            json.dumps(adapter.extra | {"name": adapter.name, "path": downloader.place_of(part)})
-            for adapter, part in zip(deployment.adapters, parts.adapters, strict=True)
-        ]
+        paths["lora_modules"] = []
+        for adapter, part in zip(deployment.adapters, parts.adapters, strict=True):
+            path = _ready_adapter(adapter.name, downloader.place_of(part), deployment, parts)
+            paths["lora_modules"].append(json.dumps(adapter.extra | {"name": adapter.name, "path": path}))
     return paths
+
+
+def _ready_adapter(name: str, path: str, deployment: Deployment, parts: Parts) -> str:
+    if not Path(path, adapter_weights.WEIGHTS).is_file():
+        log.warning("The adapter %r is not in safetensors, so it is not checked that its weights attach.", name)
+        return path
+    try:
+        return adapter_weights.ready_in_place(path, cache_home(), parts.metadata.layout, deployment.options)
+    except ValueError as reason:
+        fix = "Take it out of LORA_MODULES, or name an adapter of this model."
+        raise Failure(Code.INVALID_CONFIG, f"The adapter {name!r} cannot be served: {reason}.", fix) from None
 
 
 def _with_local_verifier(draft: Path, verifier: str) -> Path:

@@ -49,6 +49,7 @@ def _serve_queue(spawner: Spawner) -> int:
 
 
 def run_http(args: Namespace) -> int:
+    os.environ["WORKER_MODE"] = "http"
     serve_http(Spawner(os.environ), args.host, args.port)
 
 

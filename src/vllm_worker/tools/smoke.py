@@ -189,7 +189,7 @@ class _Endpoint:
         expect(batch["status"] == "COMPLETED" and chunks, f"it ended {batch['status']} after {len(chunks)} chunks")
 
     async def structured_failure(self) -> None:
-        job = await self._run({"route": "/invocations"})
+        job = await self._run({"route": "/no/such/route"})
         expect(
             json.loads(job.get("error", "{}")).get("code") == Code.ROUTE_NOT_ALLOWED, "a private route was not refused"
         )

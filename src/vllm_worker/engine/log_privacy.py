@@ -1,0 +1,103 @@
+"""Keeps requests and replies out of the warnings and errors of an engine that serves.
+
+vLLM puts them into exceptions and into the arguments of its messages. So a message is kept only as far as it stands in
+the source code at the place that it names. Frames, the types of exceptions and errors of the system are kept whole.
+"""
+
+import functools
+import linecache
+import re
+from collections import defaultdict
+from pathlib import Path
+
+_RECORD = re.compile(r"[^\]]{0,100}?\b(?P<level>[A-Z]{4,8})\b\S* [^\]]{0,60}\[(?P<file>[\w/.]+):(?P<line>\d+)\]\S* ?")
+_OF_A_PROCESS = re.compile(r"(\S{0,20}\([\w ]+ pid=\d+\)\S* )?")
+_OF_XGRAMMAR = re.compile(r"\[[\d:]{8}\] \S+\.(cc|h):\d+: ")
+_FRAME = re.compile(r'[ |]*File "(?P<file>[^"]+)", line (?P<line>\d+), in [\w<>.]+')
+_OF_PYTHON = re.compile(
+    r"[ |+^~\d-]*[|+^~-]|[ |+]*((Exception Group )?Traceback \(most recent call last\):|During handling of the above "
+    r"exception, another exception occurred:|The above exception was the direct cause of the following exception:)?"
+)
+_BEFORE_THE_MESSAGE = re.compile(r"[ |]*([\w.]{0,80}(Error|Exception|Interrupt|Exit|Group)(: |$))?")
+_OF_THE_SYSTEM = re.compile(r"CUDA (error|out of|driver)|NCCL |cuBLAS|cuDNN|Triton Error|\[enforce fail at alloc")
+_LINES_AROUND = 12
+_HIDDEN = "…"
+
+Place = tuple[str, int]  # a file, and a line in it
+
+
+class Censor:
+    def __init__(self, vllm_folder: Path | None) -> None:
+        self._vllm_folder = vllm_folder
+        self._frame: Place | None = None  # the latest
+        self._is_in_bare_error = False  # uvicorn's and Python's own lines have no prefix
+        self._has_hidden_a_line = False
+
+    def safe(self, line: str) -> str | None:
+        """Returns None for a line of which nothing is left, after another such line."""
+        line = line.rstrip()
+        record = _RECORD.match(line)
+        if record:
+            self._is_in_bare_error = False
+            if record["level"] == "INFO":  # there, vLLM logs content only if the operator asks for it
+                return line
+            places = [(file, int(record["line"])) for file in self._files_by_name[Path(record["file"]).name]]
+            return self._censored(record[0], line[record.end() :], places)
+
+        prefix = _match(_OF_A_PROCESS, line)
+        text = line.removeprefix(prefix)
+        native = _OF_XGRAMMAR.match(text)
+        self._is_in_bare_error = self._is_in_bare_error or bool(native) or "Traceback (most recent call" in text
+        if native:
+            return prefix + native[0] + _HIDDEN
+        return self._censored(prefix, text, []) if self._is_in_bare_error else line
+
+    def _censored(self, prefix: str, text: str, places: list[Place]) -> str | None:
+        frame = _FRAME.fullmatch(text)
+        if frame:
+            self._frame = (frame["file"], int(frame["line"]))
+        if frame or _OF_PYTHON.fullmatch(text):
+            return prefix + text
+
+        lead = _match(_BEFORE_THE_MESSAGE, text)
+        message = text.removeprefix(lead)
+        sources = [_source_at(*place) for place in (*places, self._frame) if place]
+        kept = message if _OF_THE_SYSTEM.match(message) else _beginning_in(sources, message)
+
+        had_hidden_a_line = self._has_hidden_a_line
+        self._has_hidden_a_line = not (kept or lead.strip())
+        return (
+            None if had_hidden_a_line and self._has_hidden_a_line else prefix + lead + (kept or _HIDDEN * bool(message))
+        )
+
+    @functools.cached_property
+    def _files_by_name(self) -> dict[str, list[str]]:
+        files = defaultdict(list)
+        for file in self._vllm_folder.rglob("*.py") if self._vllm_folder else ():
+            files[file.name].append(str(file))
+        return files
+
+
+def _match(pattern: re.Pattern[str], text: str) -> str:
+    found = pattern.match(text)
+    return found[0] if found else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _source_at(file: str, line: int) -> str:
+    """Joins the parts of a string that runs over several lines."""
+    lines = (
+        linecache.getlines(file)[max(0, line - _LINES_AROUND) : line + _LINES_AROUND] if file.endswith(".py") else []
+    )
+    source = "".join(lines)
+    return " ".join((source + re.sub(r'"\s+f?"', "", source)).split())
+
+
+def _beginning_in(sources: list[str], message: str) -> str:
+    words = message.split()
+    count = 0
+    while count < len(words) and any(" ".join(words[: count + 1]) in source for source in sources):
+        count += 1
+    if count == len(words):
+        return message
+    return " ".join([*words[:count], _HIDDEN]) if count > 1 else ""
