@@ -55,7 +55,7 @@ class BehindTheQueue:
         self.run, self.last_jobs = run, []
 
     async def per_second(self, count, tokens, stream):
-        self.last_jobs, took_s = await self.run.backlog([rig.chat(tokens, stream)] * count)
+        self.last_jobs, took_s = await self.run.backlog([rig.chat(tokens, stream, ends_by_itself=True)] * count)
         return count / took_s
 
     async def first_token(self):
@@ -73,7 +73,9 @@ class EngineAlone:
         self._session = session
 
     def _post(self, tokens, stream):
-        return self._session.post("/v1/chat/completions", json=rig.chat(tokens, stream)["openai_input"])
+        return self._session.post(
+            "/v1/chat/completions", json=rig.chat(tokens, stream, ends_by_itself=True)["openai_input"]
+        )
 
     async def per_second(self, count, tokens, stream):
         async def caller():
@@ -98,7 +100,7 @@ class EngineAlone:
 async def worker(command, settings, verbose):
     async with rig.behind_endpoint(command, settings, verbose=verbose) as run:
         contestant = BehindTheQueue(run)
-        await contestant.per_second(1, 1, False)
+        await contestant.per_second(1, 2, False)
         contestant.ready_after_s = time.monotonic() - run.began_s
         await contestant.per_second(WARM_UP, 8, True)
         yield contestant

@@ -26,11 +26,11 @@ from tests.cuda.conftest import ENGINE
 OTHER = "The other worker"
 
 
-def on_null_gpu(scratch):
+def on_null_gpu(scratch, vocabulary=49152):
     """With vLLM's defaults, and with the kernels that the image has for this card and model."""
     engine = {"ENGINE_PYTHON": str(ENGINE), "PATH": f"{ENGINE.parent}:{os.environ['PATH']}"}
-    build = [sys.executable, "-m", "vllm_worker", "build-kernels", "--architectures", "89", "--vocabularies", "49152"]
-    subprocess.run(build, env=os.environ | engine, check=True)
+    build = [sys.executable, "-m", "vllm_worker", "build-kernels", "--architectures", "89", "--vocabularies"]
+    subprocess.run([*build, str(vocabulary)], env=os.environ | engine, check=True)
     unset = dict.fromkeys(("MAX_CONCURRENCY", "DTYPE", "ENFORCE_EAGER", "MAX_MODEL_LEN", "VLLM_CPU_KVCACHE_SPACE"))
     home = {"HOME": str(scratch / "home"), "TMPDIR": str(scratch / "home"), "XDG_CACHE_HOME": None}
     return engine | null_gpu.build(ENGINE, scratch) | unset | home | {"PYTHONDONTWRITEBYTECODE": None}
@@ -65,11 +65,12 @@ async def seconds_to_first_poll(command, env, *, verbose=False, until=lambda: Tr
 async def main(args, scratch):
     env = on_null_gpu(scratch) | {"MODEL_NAME": str(rig.model_folder(rig.SMOLLM2))}
     volume, seconds = scratch / "volume", defaultdict(list)
-    on_volume = {"env": env | {"BASE_PATH": str(volume)}, "until": lambda: any(volume.rglob("*.zip"))}
+    compiling = env | {"BASE_PATH": str(volume), "START_MODE": "throughput"}
+    on_volume = {"env": compiling, "until": lambda: any(volume.rglob("*.zip"))}
     starts = {OTHER: {"command": shlex.split(args.other), "env": env}} if args.other else {}
-    starts["First worker, empty caches"] = {"command": rig.OUR_WORKER, **on_volume}
+    starts["No setting, empty caches"] = {"command": rig.OUR_WORKER, "env": env}
+    starts["START_MODE=throughput, first worker"] = {"command": rig.OUR_WORKER, **on_volume}
     starts["Second worker on the same volume"] = {"command": rig.OUR_WORKER, **on_volume}
-    starts["No volume, START_MODE=fast"] = {"command": rig.OUR_WORKER, "env": env | {"START_MODE": "fast"}}
     for _ in range(args.rounds):
         shutil.rmtree(volume, ignore_errors=True)
         volume.mkdir()

@@ -29,6 +29,7 @@ from vllm_worker.tools.local_endpoint import Board, local_endpoint, worker_envir
 ROOT = Path(__file__).parents[1]
 OUR_WORKER = [sys.executable, str(ROOT / "handler.py")]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+END_TOKEN = "2"
 ROUND_TRIP_S = 0.030
 # The same for every contestant.
 SETTINGS = {
@@ -60,9 +61,14 @@ def one_layer_model(folder):
     return {"MODEL_NAME": str(folder), "LOAD_FORMAT": "dummy"}
 
 
-def chat(tokens, stream, prompt="Tell me a story."):
-    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens, "stream": stream}
-    return {"openai_route": "/v1/chat/completions", "openai_input": body | {"temperature": 0, "ignore_eos": True}}
+def chat(tokens, stream, prompt="Tell me a story.", *, ends_by_itself=False):
+    """As in a real chat, nothing in a job that ends by itself tells the worker when it will."""
+    body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "stream": stream}
+    if ends_by_itself:
+        body |= {"max_tokens": 1024, "min_tokens": tokens - 1, "logit_bias": {END_TOKEN: 100}}
+    else:
+        body |= {"max_tokens": tokens, "ignore_eos": True}
+    return {"openai_route": "/v1/chat/completions", "openai_input": body}
 
 
 def free_port():

@@ -56,6 +56,11 @@ static int read_file(const char *path, char *buffer, size_t size, off_t offset, 
 
 static int close_file(const char *path, struct fuse_file_info *file) { return close(file->fh); }
 
+static void *configure(struct fuse_conn_info *connection, struct fuse_config *config) {
+  connection->max_background = connection->congestion_threshold = 64;  // as many requests at once as a disk takes
+  return NULL;
+}
+
 int main(int count, char **arguments) {
   if (count != 6) return 2;
   folder = open(arguments[1], O_RDONLY);
@@ -63,7 +68,8 @@ int main(int count, char **arguments) {
   latency_s = atof(arguments[3]);
   keeps_cache = atoi(arguments[4]);
   struct fuse_operations operations = {
-      .getattr = describe, .readdir = list, .open = open_file, .read = read_file, .release = close_file};
-  char *options[] = {arguments[0], "-f", "-o", "ro,max_threads=32,max_idle_threads=32", arguments[5]};
+      .init = configure, .getattr = describe, .readdir = list, .open = open_file, .read = read_file, .release = close_file};
+  char *options[] = {arguments[0], "-f", "-o", "ro,max_threads=32,max_idle_threads=32,entry_timeout=600,attr_timeout=600,negative_timeout=600",
+                     arguments[5]};
   return fuse_main(5, options, &operations, NULL);
 }

@@ -35,14 +35,15 @@ SHARDS, PIECE = 4, bytes(2**20)
 LOADERS = [f"SAFETENSORS_LOAD_STRATEGY={name}" for name in ("lazy", "eager", "prefetch")]
 
 
-def write_model(folder):
+def write_model(folder, config=CONFIG, *, is_sparse=False):
     shutil.copytree(rig.model_folder(rig.SMOLLM2), folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    tensors = list(tensors_of(CONFIG).items())
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = list(tensors_of(config).items())
     for shard in range(SHARDS):
         header, size = safetensors_header(dict(tensors[shard::SHARDS]))
         with (folder / f"model-{shard + 1}-of-{SHARDS}.safetensors").open("wb") as file:
-            file.writelines([header, *[PIECE] * (size // len(PIECE)), bytes(size % len(PIECE))])
+            file.writelines([header, *[PIECE] * (0 if is_sparse else size // len(PIECE))])
+            file.truncate(len(header) + size)
             os.fsync(file.fileno())
     return sorted(folder.glob("*.safetensors"))
 
@@ -70,7 +71,9 @@ class SlowHub(Hub):
         await response.prepare(request)
         with (self._folder / name).open("rb") as file:
             for offset in range(first, end, len(PIECE)) if request.method == "GET" else ():
-                piece = os.pread(file.fileno(), min(len(PIECE), end - offset), offset)
+                length = min(len(PIECE), end - offset)
+                is_zeros = offset >= len(PIECE) and name.endswith(".safetensors")  # reading them would take RAM and CPU
+                piece = memoryview(PIECE)[:length] if is_zeros else os.pread(file.fileno(), length, offset)
                 self._free_at_s = max(self._free_at_s, time.monotonic() - 0.05) + len(piece) / self._bytes_per_s
                 await asyncio.sleep(self._free_at_s - time.monotonic())
                 await response.write(piece)

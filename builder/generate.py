@@ -47,7 +47,9 @@ _FORM = {
     "MODEL_NAME": {"name": "Model", "type": "huggingface", "description": None},
     "HF_TOKEN": _text("Hugging Face token"),
     "MAX_MODEL_LEN": _text("Context length", "In tokens. Empty takes the longest that fits the GPU."),
-    "START_MODE": _choice("Start", None, {"throughput": "Fastest generation", "fast": "Soonest start"}),
+    "START_MODE": _choice(
+        "Start", None, {"auto": "Choose for me", "throughput": "Fastest generation", "fast": "Soonest start"}
+    ),
     "QUANTIZATION": _choice(
         "Weights", "FP8 halves plain weights as they load.", {"": "As in the checkpoint", "fp8": "Convert to FP8"}
     ),

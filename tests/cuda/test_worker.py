@@ -46,8 +46,9 @@ def test_a_baked_model_is_forked_compiled_and_survives_a_kernel_fault(image, on_
     baked = {"BAKED_MODEL_DIR": str(tmp_path / "baked")}
     image.run_step("bake.sh", **varied, **baked)
     env = on_gpu | baked | {"NULL_GPU_FAULT_FILE": str(tmp_path / "fault"), "MAX_JOB_REPLAYS": "0"}
-    with deployed(env, entrypoint) as endpoint:
+    with deployed(env | {"START_MODE": "throughput"}, entrypoint) as endpoint:
         wait_for(endpoint, "Ready after")
+        assert max(map(int, re.findall(r"Capturing CUDA graphs.*?/(\d+) \[", endpoint.worker.log))) <= 20
         assert f"Features: {', '.join(CUDA_FEATURES)}." in endpoint.worker.log
         assert "torch.compile took" in endpoint.worker.log
         assert "Graph capturing finished" in endpoint.worker.log
@@ -102,19 +103,20 @@ def test_a_host_whose_driver_does_not_match_takes_no_job(on_gpu, entrypoint, one
         assert endpoint.status(job_id)["status"] == "IN_QUEUE"
 
 
-def test_a_fast_start_builds_no_kernel_that_the_image_has_and_the_next_measures_nothing_again(
+def test_the_default_start_builds_no_kernel_that_the_image_has_and_the_next_measures_nothing_again(
     image, on_gpu, entrypoint, varied, tmp_path
 ):
     command = image.root / "opt/worker/bin/vllm-worker"
     built = run(command, "build-kernels", "--architectures", "89", "--vocabularies", "49152", env=image.env)
     assert re.search(r"Built (\d+) of \1 ", built)
     (tmp_path / "volume").mkdir()
-    env = {"START_MODE": "fast", "HOME": str(tmp_path), "BASE_PATH": str(tmp_path / "volume")}
+    env = {"HOME": str(tmp_path), "BASE_PATH": str(tmp_path / "volume")}
     with deployed(on_gpu | varied | env, entrypoint) as endpoint:
         wait_for(endpoint, "Ready after")
         wait_until(lambda: list(tmp_path.glob("volume/vllm-cache/*/*.zip")))
         first_log = endpoint.worker.log
         assert "torch.compile took" not in first_log
+        assert "Chosen for the start: START_MODE=fast" in first_log
         assert "tilelang" not in Path(f"/proc/{endpoint.worker.engine_core().pid}/maps").read_text()
         assert "zombie" not in [process.status() for process in endpoint.worker.family()]
     assert [path.name for path in tmp_path.rglob("*.cubin")] == []
@@ -203,3 +205,36 @@ def test_vllm_refuses_an_fp8_cache_on_ampere_where_the_planner_warns(on_gpu, ent
         wait_until(lambda: re.search("The start failed|Model loading took", endpoint.worker.log), 300)
         assert "vLLM will probably refuse an FP8 cache" in endpoint.worker.log
         assert "invalid_config: The model's attention back end does not take" in endpoint.worker.log
+
+
+SMALL_EXPERTS = EXPERTS | {
+    "num_hidden_layers": 1,
+    "hidden_size": 1024,
+    "intermediate_size": 512,
+    "num_attention_heads": 8,
+}
+WITH_A_DRAFT_HEAD = HYBRID | {"text_config": HYBRID["text_config"] | {"mtp_num_hidden_layers": 1}}
+KINDS = {
+    "hybrid": (HYBRID, {"LANGUAGE_MODEL_ONLY": "true"}),
+    "draft head": (WITH_A_DRAFT_HEAD, {"LANGUAGE_MODEL_ONLY": "true", "SPEC_METHOD": "mtp", "SPEC_TOKENS": "1"}),
+    "experts": (SMALL_EXPERTS, {}),
+    "adapters": (None, {"ENABLE_LORA": "true"}),
+    "n-grams": (None, {"SPECULATIVE_CONFIG": '{"method": "ngram", "num_speculative_tokens": 3}'}),
+    "multimodal": (None, {"MODEL_NAME": "HuggingFaceTB/SmolVLM-256M-Instruct"}),
+    "embeddings": (None, {"MODEL_NAME": "sentence-transformers/all-MiniLM-L6-v2"}),
+    "speech": (None, {"MODEL_NAME": "openai/whisper-tiny"}),
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_model_starts_in_the_default_mode(on_gpu, entrypoint, one_layer, tmp_path, kind):
+    config, settings = KINDS[kind]
+    shutil.copytree(one_layer["MODEL_NAME"], tmp_path, dirs_exist_ok=True)
+    if config:
+        (tmp_path / "config.json").write_text(json.dumps(config))
+
+    with deployed(on_gpu | one_layer | {"MODEL_NAME": str(tmp_path)} | settings, entrypoint) as endpoint:
+        wait_until(lambda: re.search("The start failed|Ready after|ERROR worker", endpoint.worker.log), 800)
+        assert "Chosen for the start: START_MODE=fast" in endpoint.worker.log
+        assert "Ready after" in endpoint.worker.log

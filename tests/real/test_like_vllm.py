@@ -26,6 +26,7 @@ FLAGS = shlex.split(f"""
     --enable-auto-tool-choice --tool-call-parser hermes --logits-processors faults:Faults
 """)
 VARIABLES = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+VARIABLES["VLLM_REGEX_COMPILATION_TIMEOUT_S"] = "120"
 HELLO = [{"role": "user", "content": "Hello"}]
 ASK = {"model": "m", "prompt": "Hi", "max_tokens": 3, "temperature": 0}
 ORIGIN = {"Origin": "https://app.example"}

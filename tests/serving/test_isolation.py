@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import time
 
 import aiohttp
 import pytest
@@ -81,15 +82,27 @@ def test_every_logger_is_redacted():
     assert done.stderr.endswith("ERROR aiohttp.server: Bearer *** *** (ValueError)\n")
 
 
-async def test_a_chunk_that_only_repeats_the_result_does_not_hold_it_up(monkeypatch):
-    monkeypatch.setattr(delivery, "_BRIEF_TRY_S", 0)
-    hung_up = []
+async def test_a_chunk_that_only_repeats_the_result_does_not_hold_it_up_and_is_not_given_up(monkeypatch):
+    monkeypatch.setattr(delivery, "_TICK_S", 0.001)
+    may_end, stored = asyncio.Event(), asyncio.Event()
 
     async def hang(job_id, body):
-        try:
-            await asyncio.Event().wait()
-        finally:
-            hung_up.append(job_id)
+        await may_end.wait()
+        stored.set()
 
     await asyncio.wait_for(delivery._try_chunk("a", b"{}", hang), 10)
-    assert hung_up == ["a"]
+    may_end.set()
+    await asyncio.wait_for(stored.wait(), 10)
+
+
+async def test_a_pause_of_the_worker_does_not_let_a_result_overtake_its_chunk(monkeypatch):
+    monkeypatch.setattr(delivery, "_TICK_S", 0.01)
+    stored = []
+
+    async def post_across_a_pause(job_id, body):
+        time.sleep(0.3)  # noqa: ASYNC251
+        await asyncio.sleep(0.001)
+        stored.append(job_id)
+
+    await delivery._try_chunk("a", b"{}", post_across_a_pause)
+    assert stored == ["a"]

@@ -48,8 +48,9 @@ class Settings(BaseSettings):
     fit_check: Literal["enforce", "warn"] = _setting(
         "enforce", "Set to warn to start even when the checks before the download say that it will fail."
     )
-    start_mode: Literal["throughput", "fast"] = _setting(
-        "throughput", "fast starts sooner, and gives up some speed of generation: it does not compile the model."
+    start_mode: Literal["auto", "throughput", "fast"] = _setting(
+        "auto",
+        "fast starts sooner, as it does not compile the model. throughput generates a little faster. auto chooses.",
     )
     use_all_gpus: bool = _setting(
         True, "Spread the model over all of the worker's GPUs when TENSOR_PARALLEL_SIZE is unset or 1."
@@ -97,7 +98,7 @@ class Settings(BaseSettings):
     max_schema_nodes: int = _setting(100_000, "Most entries of a request's JSON schemas or tools.", ge=1)
     max_grammar_characters: int = _setting(200_000, "Longest grammar or regular expression.", ge=1)
     max_grammar_ms_per_token: float = _setting(
-        200, "Most CPU time that a grammar may keep taking for each token. All other requests wait for it.", gt=0
+        250, "Most CPU time that a grammar may keep taking for each token. All other requests wait for it.", gt=0
     )
     max_tokenize_characters: int = _setting(
         1_000_000, "Longest text to tokenize, unless 8 for each token of the context are more.", ge=1

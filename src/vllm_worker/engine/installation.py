@@ -16,6 +16,7 @@ from vllm_worker import __version__
 from vllm_worker.config.front_end import SWITCHES, is_on
 from vllm_worker.config.schema import Schema, parse_schema
 from vllm_worker.config.values import tidy
+from vllm_worker.engine.protocol import FILES_OF_A_START
 from vllm_worker.failures import Code, Failure, quoted
 
 LAUNCHER = Path(__file__).parents[1] / "inside" / "launch.py"
@@ -86,7 +87,11 @@ class Installation:
     @property
     def is_described(self) -> bool:
         """Says whether an install has described it as it is now."""
-        return _read_if_current(self._installed_schema) is not None
+        return _read_if_current(self._installed_schema) is not None and self.files_of_a_start.exists()
+
+    @property
+    def files_of_a_start(self) -> Path:
+        return self.home / FILES_OF_A_START
 
     @property
     def _installed_schema(self) -> Path:

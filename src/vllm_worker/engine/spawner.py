@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ class Spawner:
         self._environ = dict(environ)
         self._server: ForkServer | None = None
         with contextlib.suppress(Failure, ValueError):  # raised again later, when it can be reported to callers
+            _read_ahead(self.installation())
             self.schema = self.installation().stored_schema()
             if self.schema:
                 self.fork_server(parse_features(tidy(environ).get("ENGINE_FEATURES", "all")))
@@ -57,6 +59,13 @@ class Spawner:
     def close(self) -> None:
         if self._server:
             self._server.close()
+
+
+def _read_ahead(installation: Installation) -> None:
+    """It takes a process of its own, as threads here would wait for the lock that the worker's imports hold."""
+    if installation.files_of_a_start.exists():
+        command = installation.command("read_ahead", str(installation.files_of_a_start))
+        threading.Thread(target=subprocess.run, args=(command,), daemon=True).start()
 
 
 class ForkServer:

@@ -12,7 +12,7 @@ from vllm_worker.inside.features import Feature, Hook, is_cuda_build
 _PAUSE_COLLECTOR = Hook("vllm.utils.gc_utils", "freeze_gc_for_cudagraph_capture")
 _WATCH_TILELANG = Hook("vllm.utils.jit_monitor", "_setup_tilelang_jit_hook")
 # EngineCore imports these at every start. None of them initialises CUDA, which would rule out forking.
-_GPU_MODULES = (
+GPU_MODULES = (
     "vllm.v1.worker.gpu_worker",
     "vllm.v1.worker.gpu.model_runner",
     "vllm.v1.attention.backends.flash_attn",
@@ -30,7 +30,7 @@ class CudaStart(Feature):
         if "VLLM_ENABLE_CUDAGRAPH_GC" not in os.environ:
             _PAUSE_COLLECTOR.set(_collector_paused)  # before the modules that import it by name
         _WATCH_TILELANG.wrap(_if_in_use)
-        for name in _GPU_MODULES:
+        for name in GPU_MODULES:
             with contextlib.suppress(Exception):  # vLLM meets the same error if it needs the module
                 importlib.import_module(name)
 

@@ -102,8 +102,10 @@ async def _is_for_the_caller_as_it_is(job: Job, response: aiohttp.ClientResponse
     if response.ok:
         return True
     content = await response.read()
-    if job.call.opened and replies.is_unknown_route(response.status, content):
-        raise routes.not_served(job.call.route, job.call.opened.method)
+    if replies.is_unknown_route(response.status, content):
+        if job.call.opened:
+            raise routes.not_served(job.call.route, job.call.opened.method)
+        return False
     is_of_middleware = "middleware" in engine.deployment.options and not replies.is_vllms_error(content)
     return bool(job.call.opened or is_of_middleware) and not await engine.is_down()
 

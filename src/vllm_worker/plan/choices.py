@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from vllm_worker.config.flags import AUTO, AUTO_CONTEXT, Options
 from vllm_worker.failures import Code, Failure, invalid_config
 from vllm_worker.model.shape import Shape
-from vllm_worker.plan import memory
+from vllm_worker.plan import memory, start_mode
 from vllm_worker.plan.engine_checks import needs_expert_parallel, sequences_with_state, splits_cleanly
 from vllm_worker.plan.parsers import HARMLESS_TOOL_PARSERS, contradicts, needs_tool_parser, parsers_for
 from vllm_worker.plan.quantization import flag_for_engine
@@ -14,9 +14,6 @@ from vllm_worker.plan.setup import OTHER_GPUS, OTHER_MODEL, Parallel, Setup
 from vllm_worker.units import GIB, gib
 
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what vLLM offers, from its default up
-_OF_COMPILATION = ("enforce_eager", "compilation_config", "optimization_level")
-_OF_GRAPH_SIZES = ("cudagraph_capture_sizes", "max_cudagraph_capture_size", "speculative_config")
-_FAST_GRAPH_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256]
 _SLOTS_ON_REQUEST = 4
 _RANK_ON_REQUEST = 64
 
@@ -43,8 +40,8 @@ def choose(setup: Setup) -> Choices:
     else:
         _parallelism(setup, choices)
         _share_of_busy_gpu(setup, choices)
-        _fast_start(setup, choices)
         _sequences(setup, choices)
+        _compilation(setup, choices)
     return choices
 
 
@@ -60,18 +57,13 @@ def _sequences(setup: Setup, choices: Choices) -> None:
         choices.options["max_num_seqs"] = sequences
 
 
-def _fast_start(setup: Setup, choices: Choices) -> None:
-    """Skips torch.compile, and captures graphs only for steps that decode. The user's own word on either wins."""
-    if not setup.starts_fast:
-        return
-    asked = [name.upper() for name in _OF_COMPILATION if setup.options.get(name, False) is not False]
-    if asked:
+def _compilation(setup: Setup, choices: Choices) -> None:
+    asked = start_mode.compilation_settings(setup)
+    if asked and setup.start_mode == "fast":
         choices.notes.append(f"START_MODE=fast has no effect beside {', '.join(asked)}.")
-        return
-    config: Options = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-    if not any(name in setup.options for name in _OF_GRAPH_SIZES):
-        config["cudagraph_capture_sizes"] = _FAST_GRAPH_SIZES
-    choices.options["compilation_config"] = config
+    config = start_mode.compilation_config(setup, choices.options)
+    if config:
+        choices.options["compilation_config"] = config
 
 
 def _quantization(setup: Setup, choices: Choices) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from vllm_worker.config.flags import as_text, as_variables
 from vllm_worker.plan.advice import PoolPlan
 from vllm_worker.plan.setup import Setup
+from vllm_worker.plan.start_mode import choose_start
 from vllm_worker.plan.verdict import Plan
 from vllm_worker.units import gib
 
@@ -42,6 +43,12 @@ def headline(setup: Setup, plan: Plan) -> str:
 def choices(plan: Plan) -> list[str]:
     parsers = {name: value for name, value in plan.chosen.items() if name.endswith("_parser")}
     return [f"Chosen from the model's files: {as_variables(parsers)}"] if parsers else []
+
+
+def start_lines(setup: Setup, plan: Plan) -> list[str]:
+    if setup.start_mode != "auto" or setup.hardware.device == "cpu" or plan.failure:
+        return []
+    return [f"Chosen for the start: {choose_start(setup, plan.options)}"]
 
 
 def table(plan: Plan, measured: dict[str, float] | None = None) -> list[str]:

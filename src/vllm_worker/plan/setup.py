@@ -3,6 +3,8 @@
 import contextlib
 import re
 from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Literal
 
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import Options
@@ -11,6 +13,7 @@ from vllm_worker.config.values import parse_int
 from vllm_worker.model.parts import Metadata
 from vllm_worker.plan.hardware import Hardware
 
+MOST_CONCURRENCY = 128  # the SDK's heartbeat names every job in its URL, and servers often stop at 8 KB
 SIZE_OPTIONS = tuple(
     f"{kind}_parallel_size" for kind in ("tensor", "pipeline", "data", "prefill_context", "decode_context")
 )
@@ -37,6 +40,11 @@ class Parallel:
         return expert_share / self.gpus + (1 - expert_share) / (self.tensor * self.pipeline)
 
 
+class StoredCache(Enum):
+    WITH_OUR_GRAPHS = auto()
+    WITH_VLLMS_GRAPHS = auto()  # as version 0.2 and earlier stored it
+
+
 @dataclass(frozen=True)
 class Setup:
     metadata: Metadata
@@ -48,7 +56,10 @@ class Setup:
     cpu_kv_cache_gib: int | None = None
     unjudged_arguments: tuple[str, ...] = ()
     adapters_on_request: bool = False
-    starts_fast: bool = False
+    start_mode: Literal["auto", "fast", "throughput"] = "auto"
+    is_serverless: bool = True
+    concurrency: int | None = None  # the most requests that run at once, where the worker bounds them
+    stored_cache: StoredCache | None = None  # of compiled code for this plan
 
     @classmethod
     def of(cls, deployment: Deployment, metadata: Metadata, hardware: Hardware, schema: Schema) -> "Setup":
@@ -57,18 +68,20 @@ class Setup:
         with contextlib.suppress(KeyError, ValueError):
             cpu_kv_cache_gib = parse_int(env["VLLM_CPU_KVCACHE_SPACE"])
         allow_long_context = env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
-        use_all_gpus = deployment.settings.use_all_gpus
+        settings = deployment.settings
         return cls(
             metadata,
             deployment.options,
             hardware,
             schema,
-            use_all_gpus,
+            settings.use_all_gpus,
             allow_long_context,
             cpu_kv_cache_gib,
             tuple(deployment.raw_arguments),
-            bool(deployment.settings.lora_sources),
-            deployment.settings.start_mode == "fast",
+            bool(settings.lora_sources),
+            settings.start_mode,
+            _is_serverless(deployment),
+            settings.max_concurrency or (MOST_CONCURRENCY if settings.worker_mode == "queue" else None),
         )
 
     def with_options(self, changes: Options) -> "Setup":
@@ -80,7 +93,15 @@ class Setup:
         return replace(self, hardware=hardware, options=options, use_all_gpus=True)
 
 
-# In budget.py, choices.py and quantization.py.
+def _is_serverless(deployment: Deployment) -> bool:
+    """RunPod gives every worker a Pod's id, and a serverless one its endpoint's too."""
+    env = deployment.env
+    if "RUNPOD_ENDPOINT_ID" in env or "RUNPOD_WEBHOOK_GET_JOB" in env:
+        return True
+    return "RUNPOD_POD_ID" not in env and deployment.settings.worker_mode == "queue"
+
+
+# In memory.py, choices.py and quantization.py.
 _MODELLED = """max_model_len gpu_memory_utilization kv_cache_memory_bytes num_gpu_blocks_override block_size dtype
     kv_cache_dtype quantization load_format config_format hf_overrides max_num_seqs max_num_batched_tokens
     enable_chunked_prefill enforce_eager performance_mode tensor_parallel_size pipeline_parallel_size data_parallel_size

@@ -53,7 +53,9 @@ async def upload(post: Callable[[], Awaitable[None]], pauses_s: Sequence[float],
 
 Post = Callable[[str, bytes], Awaitable[None]]
 
-_BRIEF_TRY_S = 2
+_TICK_S = 0.1
+_TICKS_OF_A_BRIEF_WAIT = 20
+_late_chunks: set[asyncio.Task[None]] = set()
 
 
 async def work_on(
@@ -107,10 +109,18 @@ async def _send_chunks(job_id: str, output: JobOutput, post_chunk: Post, events:
 
 
 async def _try_chunk(job_id: str, body: bytes, post_chunk: Post) -> None:
-    """Gives up on it soon, as the job's end carries its content too."""
-    with contextlib.suppress(UploadError, TimeoutError):
-        async with asyncio.timeout(_BRIEF_TRY_S):
+    """Waits for it only briefly, as the job's end carries its content too. The upload goes on meanwhile."""
+
+    async def send() -> None:
+        with contextlib.suppress(UploadError):
             await upload(lambda: post_chunk(job_id, body), CHUNK_PAUSES_S, may_repeat=False)
+
+    sending = asyncio.create_task(send())
+    _late_chunks.add(sending)
+    sending.add_done_callback(_late_chunks.discard)
+    for _ in range(_TICKS_OF_A_BRIEF_WAIT):  # the clock runs on while a container is paused, and ticks do not
+        if not sending.done():
+            await asyncio.wait([sending], timeout=_TICK_S)
 
 
 async def finish(job_id: str, body: bytes, post_result: Post) -> None:

@@ -18,12 +18,12 @@ from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.spawner import Spawner
 from vllm_worker.jobs.running import Runner
 from vllm_worker.logs import log, log_bug
+from vllm_worker.plan.setup import MOST_CONCURRENCY
 from vllm_worker.startup.launcher import Launcher
 from vllm_worker.supervision.supervisor import State, Supervisor
 
 _TYPICAL_REQUEST_TOKENS = 2048
 _CONCURRENCY_WITHOUT_CACHE = 30
-_MOST_CONCURRENCY = 128  # the SDK's heartbeat names every job in its URL, and servers often stop at 8 KB
 _LAST_UPLOADS_S = 5
 
 
@@ -31,7 +31,7 @@ def concurrency_for(facts: Facts) -> int:
     """Takes as many typical requests as the KV cache holds, within vLLM's batch."""
     if not (facts.generates and facts.kv_tokens):
         return _CONCURRENCY_WITHOUT_CACHE
-    return max(min(_requests_held(facts), _MOST_CONCURRENCY), 4)
+    return max(min(_requests_held(facts), MOST_CONCURRENCY), 4)
 
 
 def _requests_held(facts: Facts) -> int:

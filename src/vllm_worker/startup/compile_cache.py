@@ -14,15 +14,21 @@ import time
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import Options
 from vllm_worker.engine.installation import cache_home
 from vllm_worker.engine.protocol import is_portable
 from vllm_worker.logs import log
-from vllm_worker.startup.preflight import Prepared
+from vllm_worker.plan.setup import Setup, StoredCache
+from vllm_worker.plan.verdict import make_plan
 from vllm_worker.units import MIB
+
+if TYPE_CHECKING:
+    from vllm_worker.startup.preflight import Prepared
 
 _KV_SIZES = "kv_sizes"  # in the compile cache, which is already one for each card, vLLM and plan
 _BEARS_ON_MEMORY = re.compile(r"(VLLM|PYTORCH|NCCL|TORCH|CUBLAS)_\w+")
@@ -30,7 +36,7 @@ _FREE_STEP_BYTES = 128 * MIB
 
 
 # The rest of vLLM's cache is about one host, or is in the image already.
-_COMPILED = ("torch_compile_cache", "deep_gemm", "flashinfer_autotune_cache", "triton", "flashinfer", _KV_SIZES)
+_COMPILED = ("torch_compile_cache", "deep_gemm", "flashinfer_autotune_cache", "triton", "flashinfer", "cuda", _KV_SIZES)
 FOLDER = "vllm-cache"  # on the volume, and beside a baked model
 _FLASHINFER_CUBINS = Path.home() / ".cache/flashinfer/cubins"
 _ABANDONED_AFTER_S = 120  # a live writer adds to its draft far more often
@@ -61,9 +67,14 @@ class CompileCache:
         """Says whether other workers use it too."""
         return bool(self.archive or (self.baked and self.baked.is_file()))
 
+    @property
+    def stored(self) -> Path | None:
+        return next((path for path in (self.archive, self.baked) if path and path.is_file()), None)
+
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
         """They gather the compilers' caches under the root, but for those that the user has placed."""
         ours = {"TRITON_CACHE_DIR": self.root / "triton", "FLASHINFER_WORKSPACE_BASE": self.root / "flashinfer"}
+        ours["CUDA_CACHE_PATH"] = self.root / "cuda"  # on Blackwell, the driver compiles FlashAttention from PTX
         if _FLASHINFER_CUBINS.is_dir():  # the image's own must stay in sight
             ours["FLASHINFER_CUBIN_DIR"] = _FLASHINFER_CUBINS
         unset = {name: str(path) for name, path in ours.items() if not environ.get(name)}
@@ -84,7 +95,7 @@ class CompileCache:
                 if str(prebuilt) in link.read_text():
                     link.unlink()
 
-    def stored_kv_bytes(self, prepared: Prepared) -> int | None:
+    def stored_kv_bytes(self, prepared: "Prepared") -> int | None:
         """Given the size that an earlier worker measured, vLLM skips one of its two captures of CUDA graphs."""
         file = self._kv_size_file(prepared)
         try:
@@ -92,14 +103,14 @@ class CompileCache:
         except (OSError, ValueError):
             return None
 
-    def store_kv_bytes(self, prepared: Prepared, size_bytes: int) -> None:
+    def store_kv_bytes(self, prepared: "Prepared", size_bytes: int) -> None:
         file = self._kv_size_file(prepared)
         if file and size_bytes:
             with contextlib.suppress(OSError):
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_text(str(size_bytes))
 
-    def _kv_size_file(self, prepared: Prepared) -> Path | None:
+    def _kv_size_file(self, prepared: "Prepared") -> Path | None:
         """There is none where the user sizes the cache, or where vLLM measures it at no cost."""
         hardware = prepared.setup.hardware
         options = prepared.options
@@ -125,7 +136,7 @@ class CompileCache:
         with contextlib.suppress(OSError):
             if not (self.root / registry_cache.name).exists():
                 _copy_portable(registry_cache, self.root / registry_cache.name)
-        source = next((path for path in (self.archive, self.baked) if path and path.is_file()), None)
+        source = self.stored
         if source is None:
             return
         _remove_abandoned(source.parent)
@@ -176,8 +187,11 @@ class CompileCache:
         return frozenset(path for path in paths if _is_lasting(path))
 
 
-def cache_for(prepared: Prepared) -> CompileCache:
-    deployment = prepared.deployment
+def cache_for(prepared: "Prepared") -> CompileCache:
+    return cache_of_plan(prepared.deployment, prepared.setup, prepared.options)
+
+
+def cache_of_plan(deployment: Deployment, setup: Setup, options: Options) -> CompileCache:
     if "VLLM_CACHE_ROOT" in deployment.env:
         return CompileCache(Path(deployment.env["VLLM_CACHE_ROOT"]), None)
     # A tool parser changes nothing that is compiled, and archives from before the worker chose one must be found.
@@ -185,11 +199,27 @@ def cache_for(prepared: Prepared) -> CompileCache:
     return CompileCache.of(
         local=cache_home() / "vllm",
         volume=deployment.settings.base_path,
-        gpu=prepared.setup.hardware.name,
-        version=prepared.setup.schema.version,
-        options={name: value for name, value in prepared.options.items() if name not in chosen},
+        gpu=setup.hardware.name,
+        version=setup.schema.version,
+        options={name: value for name, value in options.items() if name not in chosen},
         baked_dir=deployment.settings.baked_model_dir,
     )
+
+
+def with_stored_cache(deployment: Deployment, setup: Setup, paths: Options) -> Setup:
+    """Looks for compiled code under each plan that could have stored some. `paths` completes a plan's options."""
+    if setup.start_mode == "fast" or setup.hardware.device == "cpu":
+        return setup
+    if "VLLM_CACHE_ROOT" in deployment.env:  # the user's own, of whose plans nothing is known
+        is_filled = Path(deployment.env["VLLM_CACHE_ROOT"], _COMPILED[0]).is_dir()
+        if is_filled or setup.start_mode == "throughput":
+            return replace(setup, stored_cache=StoredCache.WITH_VLLMS_GRAPHS)
+        return setup
+    for kind in StoredCache:
+        candidate = replace(setup, stored_cache=kind)
+        if cache_of_plan(deployment, candidate, make_plan(candidate).options | paths).stored:
+            return candidate
+    return setup
 
 
 def _copy_portable(source: Path, target: Path) -> None:

@@ -28,7 +28,8 @@ from vllm_worker.plan import report
 from vllm_worker.plan.advice import advised_plan, considering_the_pool
 from vllm_worker.plan.probe import probe
 from vllm_worker.plan.setup import Setup
-from vllm_worker.plan.verdict import Plan, fallbacks
+from vllm_worker.plan.verdict import Plan, fallbacks, make_plan
+from vllm_worker.startup.compile_cache import with_stored_cache
 from vllm_worker.units import MIB
 
 # The worker fetches media itself (jobs/media.py). A domain that cannot exist keeps vLLM from fetching any.
@@ -84,8 +85,13 @@ def prepare(
     checked = time.monotonic()
     if prefetch.suits(plan.options):
         _warm_page_cache(parts.model, hardware.host_ram_bytes or 0, shards_loaded)
-    options = plan.options | _paths(deployment, parts, downloader)
-    options = {"disable_uvicorn_access_log": True} | options | {"allowed_media_domains": _NO_MEDIA_HOSTS}
+    fixed = _paths(deployment, parts, downloader) | {"allowed_media_domains": _NO_MEDIA_HOSTS}
+    fixed["disable_uvicorn_access_log"] = plan.options.get("disable_uvicorn_access_log", True)
+    setup = with_stored_cache(deployment, setup, fixed)
+    plan = make_plan(setup) if setup.stored_cache else plan
+    for line in report.start_lines(setup, plan):
+        log.info("%s Set START_MODE to choose otherwise.", line)
+    options = plan.options | fixed
     prepared = Prepared(deployment, setup, plan, options, "", was_mended=any(part.copy for part in parts.all))
     if _sets_up_without_weights(parts, options):
         headers = {downloader.destination(parts.model): joined_headers(parts.model.source, parts.model.weight_files)}

@@ -26,12 +26,12 @@ _OF_MEMORY = (Code.GPU_OUT_OF_MEMORY, Code.HOST_OUT_OF_MEMORY, *_DOES_NOT_FIT)
 _OF_NO_OPTION = (Code.GPU_UNAVAILABLE, Code.DISK_FULL, Code.DOWNLOAD_FAILED, Code.MODEL_GATED, Code.MODEL_NOT_FOUND)
 _FROM_OUTSIDE = ("SIGKILL", "SIGTERM")
 _NOT_OF_A_FORK = ("ValueError", "TypeError", "KeyError", "AttributeError", "ImportError", "ModuleNotFoundError")
-# The worker's own choices, with the words of a failure that point to them. Several GPUs can fail in any words.
+# The worker's own choices, with the words of a failure that point to them. The last two can fail in any words.
 _CHOICES = {
     "reasoning_parser": r"parser",
     "tool_call_parser": r"parser",
-    "compilation_config": r"cuda.?graph|captur",
     "max_model_len": r"max.model.len",
+    "compilation_config": r"",
     "tensor_parallel_size": r"",
 }
 
