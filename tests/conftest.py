@@ -2,6 +2,7 @@ import os
 import struct
 
 import pytest
+from huggingface_hub import constants, hf_api
 from hypothesis import HealthCheck, settings
 
 from benchmarks.rig import model_folder, one_layer_model
@@ -11,6 +12,7 @@ from tests.support.hub import Hub
 from tests.support.models import safetensors, varied_model, write_files
 from vllm_worker.config.settings import VARIABLES
 from vllm_worker.engine.installation import Installation
+from vllm_worker.model import hub as hub_client
 
 # FUZZ_EXAMPLES=5000 pytest -k fuzz looks further, with a new seed each time.
 settings.register_profile(
@@ -79,3 +81,13 @@ def hub():
     hub = Hub()
     with in_thread(serving(hub.handle)) as hub.url:
         yield hub
+
+
+@pytest.fixture
+def own_hub(hub, monkeypatch):
+    """The Hub on loopback, with this process's real Hub client pointed at it."""
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+    monkeypatch.setattr(hub_client, "RETRY_PAUSES_S", (0, 0))
+    return hub

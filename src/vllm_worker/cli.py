@@ -6,7 +6,7 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from vllm_worker import __version__
 
@@ -40,15 +40,20 @@ def make_parser() -> argparse.ArgumentParser:
     _add_plan_flags(fit)
     fit.add_argument("--image", help="plan for this image of the worker (default: the one that the model needs)")
     fit.add_argument("--json", action="store_true", help="print one JSON object")
+    fit.add_argument("--write", metavar="FILE", help="write the recommended endpoint for deploy --file; - prints it")
 
-    deploy = add("deploy", "Create or update the RunPod endpoint that fit recommends. Needs RUNPOD_API_KEY.")
+    deploy = add("deploy", "Create the RunPod endpoint that fit recommends, or change one. Needs RUNPOD_API_KEY.")
     _add_plan_flags(deploy)
-    deploy.add_argument("--image", required=True, help="this worker's image, with its tag")
-    deploy.add_argument("--name", help="the endpoint to create or update (default: from the model's name)")
-    deploy.add_argument("--volume", metavar="ID", help="a network volume, for models and compile caches")
+    deploy.add_argument("--image", help="this worker's image, with its tag; a new endpoint needs it")
+    deploy.add_argument("--file", metavar="FILE", help="an endpoint's YAML file, in place of a model and flags")
     deploy.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help="a further variable")
+    deploy.add_argument("--unset", action="append", default=[], metavar="NAME", help="remove a variable")
     deploy.add_argument("--yes", action="store_true", help="do not ask first")
-    deploy.add_argument("--dry-run", action="store_true", help="print the request's JSON body, and send nothing")
+    deploy.add_argument("--timeout", type=_positive, metavar="SECONDS", help="how long to wait for the new release")
+    look = deploy.add_mutually_exclusive_group()
+    look.add_argument("--diff", action="store_true", help="only show old against new; exits with 3 if they differ")
+    look.add_argument("--dry-run", action="store_true", help="only print the request's JSON body")
+    look.add_argument("--write", metavar="FILE", help="only write the endpoint as a file; - prints it")
 
     local = add("local", "Serve RunPod's client API and /openai/v1 on loopback, with the real worker behind it.")
     local.add_argument("--port", type=_port, default=8000, help="default: 8000; 0 picks a free one")
@@ -95,7 +100,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add: Callable[..., object] = parser.add_argument
     add("model", nargs="?", metavar="MODEL", help="repo id, URL or folder (default: MODEL_NAME)")
     card = parser.add_mutually_exclusive_group()
     card.add_argument("--gpu", metavar="NAME_OR_POOL", help="such as 4090, H100 or AMPERE_48")
@@ -103,11 +108,33 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     add("--compute-capability", type=_positive, metavar="X.Y", help="with --gpu-memory-gib (default: 8.0)")
     add("--gpus", type=int, choices=range(1, 65), metavar="N", help="GPUs per worker")
     add("--checkpoint-gib", type=_positive, metavar="GIB", help="the weights' size, if they are not there")
-    add("--users", type=_count, default=1, metavar="N", help="requests under way at once (default: 1)")
+    add("--users", type=_count, metavar="N", help="requests under way at once (default: 1)")
     add("--input-tokens", type=_count, metavar="N", help="of a request, such as 4000 or 32k (default: 1000)")
     add("--output-tokens", type=_count, metavar="N", help="of a reply (default: 500)")
-    add("--min-tokens-per-s", type=_positive, default=0, metavar="N", help="the least speed for each user")
+    add("--min-tokens-per-s", type=_positive, metavar="N", help="the least speed for each user (default: about 15)")
+    add("--cached-tokens", type=_count_or_zero, metavar="N", help="of the input: a prefix that is in the cache")
+    add("--requests-per-day", type=_count, metavar="N", help="the traffic, for the month's bill")
     add("--live-prices", action="store_true", help="read pools and prices from RunPod; needs RUNPOD_API_KEY")
+
+    add = parser.add_argument_group("the endpoint").add_argument
+    add("--name", help="default: from the model's name")
+    add("--min-workers", type=_count_or_zero, metavar="N", help="active workers, which are always paid for")
+    add("--max-workers", type=_count_or_zero, metavar="N", help="default: as many as the load needs")
+    add("--idle-timeout", type=_idle_seconds, metavar="SECONDS", help="how long a worker waits for more (default: 5)")
+    add("--flashboot", type=str.lower, choices=("on", "off", "priority"), help="default: on")
+    add("--volume", metavar="ID", help="a network volume, for models and compile caches; none detaches it")
+    add("--registry", metavar="NAME_OR_ID", help="RunPod's credential for a private image; none removes it")
+
+
+def _count_or_zero(text: str) -> int:
+    return 0 if text.strip() == "0" else _count(text)
+
+
+def _idle_seconds(text: str) -> int:
+    seconds = _count(text.strip().removesuffix("s"))
+    if seconds > 3600:
+        raise argparse.ArgumentTypeError("RunPod allows at most 3600 seconds")
+    return seconds
 
 
 def _count(text: str) -> int:

@@ -35,6 +35,10 @@ def is_secret_name(variable: str) -> bool:
     return bool(_SECRET_NAME.search(variable))
 
 
+def looks_secret(text: str) -> bool:
+    return bool(_LOOKS_SECRET.search(text))
+
+
 def keep_secret(value: str) -> None:
     value = value.strip(" \"'\r\n")
     if len(value) >= _SHORTEST_SECRET:

@@ -25,7 +25,7 @@ def test_all_pools_with_prices(folder):
     done = cli("fit", folder)
     assert done.returncode == 0
     assert all(f"\n{pool.id} " in done.stdout for pool in POOLS)
-    assert "Cheapest: 4 x AMPERE_48" in done.stdout
+    assert "Cheapest: 2 x AMPERE_80" in done.stdout
 
 
 @pytest.mark.parametrize(("gpu", "code"), [("A40", "model_does_not_fit"), ("A41", "invalid_config")])

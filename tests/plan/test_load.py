@@ -69,14 +69,19 @@ def test_the_recommendation_serves_the_load_at_nearly_the_least_price(best, load
 
 
 def test_fewer_gpus_win_at_a_close_price(best):
-    offer = best(Load(), LLAMA3_70B, 131.4, [find_pool("AMPERE_24"), find_pool("BLACKWELL_180"), find_pool("ADA_24")])
+    offer = best(
+        Load(least_tokens_per_s=1),
+        LLAMA3_70B,
+        131.4,
+        [find_pool("AMPERE_24"), find_pool("BLACKWELL_180"), find_pool("ADA_24")],
+    )
     assert offer.name == "8 x AMPERE_24"
     assert best(Load(), LLAMA3_70B, 131.4, [find_pool("BLACKWELL_180"), find_pool("ADA_24")]).count == 1
 
 
 def test_small_workers_and_excluded_cards_where_they_are_cheaper(best):
-    assert best(Load(60, 2000), pools=[find_pool("AMPERE_48")]).workers == 1
-    assert best(Load(400, 200, 100), pools=[find_pool("AMPERE_48")]).name == "2 workers of 1 x AMPERE_48"
+    assert best(Load(60, 2000, least_tokens_per_s=1), pools=[find_pool("AMPERE_48")]).workers == 1
+    assert best(Load(400, 200, 100, 1), pools=[find_pool("AMPERE_48")]).name == "2 workers of 1 x AMPERE_48"
     fast = best(Load(least_tokens_per_s=30), pools=[find_pool("AMPERE_24")])
     assert fast.name == "1 x AMPERE_24 without L4, MIG 1g.24gb"
 
@@ -107,7 +112,7 @@ def test_the_command_with_a_load_as_people_type_it(tmp_path):
     per_million = plan["usd_per_hour"] / 3600 / speed["output_tokens_per_s"] * 1e6
     assert speed["usd_per_million_output_tokens"] == pytest.approx(per_million, rel=0.01)
     assert plan["alternatives"][0]["settings"] == {"KV_CACHE_DTYPE": "fp8"}
-    assert max(map(len, text.splitlines())) <= 100
+    assert max(map(len, text.splitlines())) <= 80
     assert "…" not in text
     assert "would be refused" in cli("fit", str(tmp_path), "--input-tokens", "200k").stdout
     assert cli("fit", str(tmp_path), "--users", "0").returncode == 2

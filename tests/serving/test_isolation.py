@@ -100,7 +100,7 @@ async def test_a_pause_of_the_worker_does_not_let_a_result_overtake_its_chunk(mo
     stored = []
 
     async def post_across_a_pause(job_id, body):
-        time.sleep(0.3)  # noqa: ASYNC251
+        time.sleep(0.3)
         await asyncio.sleep(0.001)
         stored.append(job_id)
 

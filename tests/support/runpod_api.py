@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import json
 import uuid
 
@@ -12,14 +13,28 @@ from tests.support.endpoint import deployed, in_thread, serving
 KEY = "a-key-for-the-stand-in"
 _JOB_PATHS = {"run": "run", "runSync": "runsync", "status": "status", "stream": "stream", "cancel": "cancel"}
 _JOB_PATHS |= {"retry": "retry", "purgeQueue": "purge-queue", "health": "health"}
+_STATES = ("running", "idle", "initializing", "throttled", "unhealthy")
+
+
+def worker(worker_id, status="IDLE", *, is_stale=False):
+    return {"id": worker_id, "status": status, "gpuCount": 1, "isStale": is_stale}
+
+
+def job_urls(url):
+    return {name: f"{url}/{path}" for name, path in _JOB_PATHS.items()}
 
 
 class StandIn:
     def __init__(self, stack):
         self._stack = stack
-        self.endpoints, self.logs, self.exchanges = [], {}, []
-        self.troubles = {"GET": [], "POST": [], "PATCH": []}  # statuses to answer with first, or "lost"
-        self.worker = None
+        self.endpoints, self.workers, self.logs, self.exchanges = [], [], {}, []
+        self.troubles = {"GET": [], "POST": [], "PATCH": []}  # first answers: a status, a refusal's text, or "lost"
+        self.real = None
+        self.on_update = lambda: None
+
+    @property
+    def changes(self):
+        return [body for method, _, body, _ in self.exchanges if method != "GET"]
 
     async def handle(self, request):
         if request.headers.get("Authorization") != f"Bearer {KEY}":
@@ -27,11 +42,13 @@ class StandIn:
         trouble = (self.troubles[request.method] or [None]).pop(0)
         if isinstance(trouble, int):
             return problem(trouble)
+        if trouble not in (None, "lost"):
+            return problem(400, trouble)
         if request.path.endswith("/logs"):
             return await self._stream_log(request)
         body = await request.json() if request.can_read_body else None
         reply = await self._reply(request.method, request.path.split("/")[2:], request.query, body)
-        self.exchanges.append((request.method, request.path, body, reply))
+        self.exchanges.append((request.method, request.path, body, copy.deepcopy(reply)))
         if trouble == "lost":
             request.transport.abort()
         return web.json_response(reply, status=201 if request.method == "POST" else 200) if reply else problem(404)
@@ -43,18 +60,23 @@ class StandIn:
                 more = {"pagination": {"nextCursor": str(start + 1)}} if self.endpoints[start + 1 :] else {}
                 return {"endpoints": self.endpoints[start : start + 1]} | more
             case "POST", ["serverless"]:
-                self.worker = self.worker or await asyncio.to_thread(self._stack.enter_context, deployed(body["env"]))
-                return self.add(body, {name: f"{self.worker.url}/{path}" for name, path in _JOB_PATHS.items()})
+                if not body["workers"]["max"]:
+                    return self.add(body, job_urls("http://127.0.0.1:1"))
+                self.real = self.real or await asyncio.to_thread(self._stack.enter_context, deployed(body["env"]))
+                return self.add(body, job_urls(self.real.url))
             case "PATCH", ["serverless", endpoint_id]:
                 endpoint = next(each for each in self.endpoints if each["id"] == endpoint_id)
-                endpoint |= body
+                endpoint |= body | {key: endpoint[key] | body[key] for key in ("gpu", "workers") if key in body}
+                self.on_update()
                 return endpoint
-            case "GET", ["serverless", "known", "workers"]:
-                workers = [{"id": each, "status": "IDLE", "gpuCount": 1, "isStale": False} for each in self.logs]
-                none = dict.fromkeys(("running", "initializing", "throttled", "unhealthy"), 0)
-                return {"workers": workers, "summary": none | {"idle": len(workers), "total": len(workers)}}
-            case "GET", ["network-volumes", "volume"]:
-                return {"id": "volume", "name": "models", "size": 100, "dataCenter": "EU-RO-1", "type": "STANDARD"}
+            case "GET", ["serverless", endpoint_id, "workers"] if endpoint_id != "unknown":
+                counts = {state: sum(each["status"] == state.upper() for each in self.workers) for state in _STATES}
+                return {"workers": self.workers, "summary": counts | {"total": len(self.workers)}}
+            case "GET", ["network-volumes", "volume" | "small" as name]:
+                size_gb = 200 if name == "volume" else 10
+                return {"id": name, "name": "models", "size": size_gb, "dataCenter": "EU-RO-1", "type": "STANDARD"}
+            case "GET", ["registries"]:
+                return {"registries": [{"id": "6n2k", "name": "GitHub"}]}
             case "GET", ["catalog", "gpus"]:
                 gpu = {"id": "NVIDIA L4", "name": "L4", "pool": "AMPERE_24", "manufacturer": "NVIDIA", "memory": 24}
                 gpu |= {"secure": True, "community": False, "maxCount": {"secure": 8, "community": 0}}
@@ -62,26 +84,26 @@ class StandIn:
 
     def add(self, body, urls):
         defaults = {"dataCenterIds": [], "networkVolumes": [], "createdAt": "2026-01-01T00:00:00Z"}
-        made = {"id": uuid.uuid4().hex[:14], "requestUrls": urls, "gpu": body["gpu"] | {"allowedCudaVersions": []}}
-        self.endpoints.append(defaults | body | made)
+        made = {"id": uuid.uuid4().hex[:14], "requestUrls": urls, "gpu": {"allowedCudaVersions": []} | body["gpu"]}
+        self.endpoints.append(copy.deepcopy(defaults | body | made))
         return self.endpoints[-1]
 
     async def _stream_log(self, request):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
-        for line in self.logs[request.path.split("/")[-2]].splitlines():
+        for line in self.logs.get(request.path.split("/")[-2], "").splitlines():
             await response.write(f"data: {json.dumps({'source': 'container', 'line': line})}\n\n".encode())
         await asyncio.Event().wait()
 
 
-def problem(status):
-    body = {"title": "Problem", "status": status, "detail": "Something about the request."}
+def problem(status, detail="Something about the request."):
+    body = {"title": "Problem", "status": status, "detail": detail}
     return web.json_response(body, status=status, headers={"Retry-After": "0"})
 
 
 @contextlib.contextmanager
 def stand_in():
-    """The first endpoint that is created gets a real worker, with the variables of the request."""
+    """The first endpoint that is created with room for a worker gets a real one, with the variables of the request."""
     with contextlib.ExitStack() as stack:
         api = StandIn(stack)
         api.env = {"RUNPOD_API_BASE_URL": stack.enter_context(in_thread(serving(api.handle))), "RUNPOD_API_KEY": KEY}

@@ -32,6 +32,11 @@ class Reference:
         return bool(_OBJECT_STORE.match(self.name))
 
 
+def is_only_on_a_volume(path: str) -> bool:
+    """Says whether a worker may have this path, while the machine that plans for it does not."""
+    return path.startswith("/runpod-volume/") and not Path(path).exists()
+
+
 @dataclass(frozen=True)
 class Adapter:
     name: str

@@ -148,6 +148,16 @@ class Repo:
         return _with_retries(call, self.reference, self.token)
 
 
+def needs_a_token(reference: Reference) -> bool:
+    """Asks as a worker with no HF_TOKEN would. Only a refusal counts, so a Hub that is out of reach says no."""
+    try:
+        url = hub.hf_hub_url(reference.name, "config.json", revision=reference.revision)
+        hub.get_hf_file_metadata(url, token=False, timeout=_BRIEF_TIMEOUT_S)
+    except _ERRORS as error:
+        return isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403)
+    return False
+
+
 def _with_retries(call: Callable[[], T], reference: Reference, token: str | None) -> T:
     pauses = iter(RETRY_PAUSES_S)
     patience_s = float(_MOST_RATE_LIMIT_WAIT_S)

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import AUTO
-from vllm_worker.config.references import Reference, parse_reference
+from vllm_worker.config.references import Reference, is_only_on_a_volume, parse_reference
 from vllm_worker.failures import Code, Failure
 from vllm_worker.model import adapters, cache, files
 from vllm_worker.model.adapter_weights import Layout, read_layout
 from vllm_worker.model.checkpoint import Checkpoint, read_checkpoint
 from vllm_worker.model.locate import Located, Needs, locate
 from vllm_worker.model.shape import Config
-from vllm_worker.model.source import DamagedFileError, Source, read_json
+from vllm_worker.model.source import DamagedFileError, ObjectStore, Source, read_json
 from vllm_worker.model.tokenizer import missing_tokens, read_templates
 
 _FORMATS_WITH_KNOWN_FILES = ("auto", "hf", "safetensors", "pt", "mistral", "bitsandbytes")
@@ -34,6 +34,7 @@ class Metadata:
     chat_template: str | None = None
     has_mistral_tokenizer: bool = False
     layout: Layout | None = None  # read only where there may be adapters
+    is_sentence_transformer: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ def _find(
     options = deployment.options
 
     def find(reference: Reference, needs: Needs) -> Located:
+        if planning_only and is_only_on_a_volume(reference.name):
+            return Located(ObjectStore(reference.name), [])
         return locate(reference, needs, deployment, roots, distrust=distrust)
 
     model = find(deployment.model, _model_needs(deployment, planning_only))
@@ -97,6 +100,7 @@ def _find(
         missing_tokens=missing_tokens(tokenizer_source, _tokens_to_check(deployment, template)),
         chat_template=template,
         has_mistral_tokenizer=has_mistral_tokenizer,
+        is_sentence_transformer="modules.json" in model.source.files,
         layout=read_layout(model.source, model.weight_files) if options.get("enable_lora") else None,
         has_chat_template="chat_template" in tokenizer_config
         or any(name.startswith(("chat_template.", "tekken", "tokenizer.model.v")) for name in tokenizer_source.files),

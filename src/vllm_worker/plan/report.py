@@ -59,7 +59,7 @@ def table(plan: Plan, measured: dict[str, float] | None = None) -> list[str]:
     tokens = int(seen.get("kv_tokens", plan.kv_tokens))
     holds = "nothing is left for it" if budget.kv_layout.caches and plan.knows_cache else "not estimated for this model"
     if tokens and context:
-        holds = f"reserved at start, not a leak; holds {tokens / context:.1f} requests of {context:,} tokens"
+        holds = f"reserved, not a leak: {tokens / context:.1f} requests of {context:,} tokens"
     rows = [
         ("weights", f"{gib(budget.weight_bytes):.2f} GiB", "weights_gib", ""),
         ("overhead", f"{gib(budget.overhead_bytes):.2f} GiB", "", "activations, CUDA graphs, workspaces"),

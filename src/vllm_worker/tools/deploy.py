@@ -1,4 +1,4 @@
-"""`vllm-worker deploy`: the endpoint that `fit` recommends, made or brought up to date, and checked."""
+"""`vllm-worker deploy`: makes an endpoint or changes one, shows what changes first, and waits until it answers."""
 
 import asyncio
 import json
@@ -6,47 +6,119 @@ import os
 import re
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from vllm_worker.config.values import unquote
+import httpx2
+from rich.console import RenderableType
+
+from vllm_worker.config.deployment import all_variables
+from vllm_worker.config.references import parse_reference
+from vllm_worker.config.values import parse_keys, unquote
 from vllm_worker.failures import Code, Failure, invalid_request, quoted
 from vllm_worker.logs import keep_secret, redact
-from vllm_worker.tools import offers
-from vllm_worker.tools.endpoint import Endpoint, as_update, endpoint_settings, holds_secret, is_setting, without_secrets
-from vllm_worker.tools.planning import Requirements, read_requirements
-from vllm_worker.tools.ranking import Offer, with_enough_workers
+from vllm_worker.model.hub import needs_a_token
+from vllm_worker.tools import bill, changes, endpoint_file, offers, proposal
+from vllm_worker.tools.endpoint import Endpoint, Json, endpoint_name, from_api, to_create, to_update, without_secrets
+from vllm_worker.tools.proposal import Proposal
+from vllm_worker.tools.rollout import Rollout
 from vllm_worker.tools.runpod_api import RunPodApi
 from vllm_worker.tools.smoke import base_url, how_to_call, smoke
+from vllm_worker.tools.variables import Variables, current, for_planning, holds_secret, spelled, with_local_files
 
+DIFFERS = 3  # the exit code of --diff; 1 is a failure, and 2 a wrong flag
 _CHECK_BESIDE_THE_START_S = 900  # a host may have to pull the image first
+_RUNPODS_INIT_TIMEOUT_S = 420
+_FIRST_QUOTA_OF_WORKERS = 5
+
+
+class _Request:
+    """What the command line asks for, before any endpoint has been looked up."""
+
+    def __init__(self, args: Namespace) -> None:
+        self._args = args
+        self._file = endpoint_file.read(Path(unquote(args.file))) if args.file else None
+        self._further = with_local_files(_further_variables(args.env))
+        self._environ = {} if self._file else with_local_files(os.environ | self._further)
+        model = unquote(args.model or "") or all_variables(for_planning(self._environ)).get("MODEL_NAME")
+        self.changes_only = not (self._file or model)
+        if self._file:
+            self.name = self._file.name
+        elif model:
+            self.name = endpoint_name(args.name, _repo_of(model))
+        else:
+            self.name = unquote(args.name or "")
+        if not self.name:
+            fix = "Pass a model to deploy, --name to change an endpoint, or --file."
+            raise invalid_request("No model is named, in the command or in MODEL_NAME, and no endpoint.", fix)
+
+    def proposal(self, old: Endpoint | None) -> Proposal:
+        if self._file:
+            found = proposal.for_a_file(self._args, self._file, old)
+        elif not self.changes_only:
+            found = proposal.for_a_model(self._args, self.name, old, self._further, self._environ)
+        elif old:
+            found = proposal.for_changes(self._args, old, self._further)
+        else:
+            raise invalid_request(
+                f"There is no endpoint {quoted(self.name)}.", "Check --name, or pass a model to make it."
+            )
+        changes.check_workers(found.endpoint)
+        if old and old.is_queue != found.endpoint.is_queue:
+            message = f"{self.name} is a {'queue' if old.is_queue else 'load balancer'}, which cannot be changed."
+            raise invalid_request(message, "Give the endpoint another name.")
+        return found
+
+
+def _repo_of(model: str) -> str:
+    try:
+        return parse_reference(model, "MODEL_NAME").name
+    except ValueError:
+        return model  # planning reports it
 
 
 def run(args: Namespace) -> int:
-    further = _further_variables(args.env)
-    requirements = read_requirements(args, os.environ | further)
-    offer = _choose(requirements)
-    endpoint = _endpoint(args, requirements, offer, further)
-    if args.dry_run:
-        print(redact(json.dumps(without_secrets(endpoint), indent=2)))
-        return 0
+    args.unset = [spelled(unquote(name)) for name in args.unset]
+    _refuse_flags_beside_a_file(args)
+    request = _Request(args)
+    if (args.dry_run or args.write) and not request.changes_only:  # these need no key
+        return _only_print(args, request.proposal(None), None)
     with RunPodApi() as api:
-        if endpoint.get("networkVolumes"):  # a worker must run where its volume is
-            endpoint["dataCenterIds"] = [api.volume(endpoint["networkVolumes"][0])["dataCenter"]]
-        existing = api.endpoint_named(endpoint["name"])
-        if existing and existing.get("type", endpoint["type"]) != endpoint["type"]:
-            message = f"{endpoint['name']} is an endpoint of type {existing['type']}, which cannot be changed."
-            raise invalid_request(message, "Pass another --name.")
-        body = as_update(endpoint, existing, requirements.setup.schema) if existing else endpoint
-        _show(requirements, offer, endpoint | body, existing)
-        if not (args.yes or _is_confirmed()):
+        existing = api.endpoint_named(request.name)
+        old = from_api(existing) if existing else None
+        for name, text in old.env.items() if old else ():
+            if holds_secret(name, text):
+                keep_secret(text)
+        found = _with_runpods_facts(api, request.proposal(old), old)
+        if args.dry_run or args.write:
+            return _only_print(args, found, old)
+        _check_token(found, old)
+        update = to_update(old, found.endpoint) if old else None
+        offers.show(_description(found, old))
+        if args.diff:
+            return 0 if update == {} else DIFFERS
+        if update != {} and not (args.yes or _is_confirmed()):
             print("Nothing was changed. --yes skips the question.")
             return 1
-        made = api.update(existing["id"], body) if existing else api.create(body)
-    print(f"{'Updated' if existing else 'Created'} {made['id']}. Checking it, which waits for a worker.", flush=True)
-    return _check(made, requirements, api.key, int(endpoint["env"]["RUNPOD_INIT_TIMEOUT"]) + _CHECK_BESIDE_THE_START_S)
+        if existing is None:
+            existing = api.create(to_create(found.endpoint))
+            print(f"Created {existing['id']}.")
+        elif update:
+            existing = api.update(existing["id"], update)
+            print(f"Updated {existing['id']}.")
+        return _check(api, existing, found.endpoint, args.timeout, was_changed=bool(update))
 
 
-def _further_variables(pairs: list[str]) -> dict[str, str]:
+def _refuse_flags_beside_a_file(args: Namespace) -> None:
+    allowed = ("command", "file", "yes", "diff", "dry_run", "timeout", "unset", "live_prices")
+    given = [name for name, value in vars(args).items() if value not in (None, []) and name not in allowed]
+    if args.file and given:
+        flag = "A model" if given[0] == "model" else f"--{given[0].replace('_', '-')}"
+        raise invalid_request(f"{flag} cannot go with --file, which holds all of the endpoint.", "Put it in the file.")
+
+
+def _further_variables(pairs: list[str]) -> Variables:
     variables = {}
     for pair in pairs:
         name, equals, value = (part.strip() for part in pair.partition("="))
@@ -56,53 +128,101 @@ def _further_variables(pairs: list[str]) -> dict[str, str]:
             raise invalid_request("RUNPOD_INIT_TIMEOUT is not a whole number.", "Give it in seconds.")
         if holds_secret(name, value):
             keep_secret(value)
-        variables[name] = unquote(value)
+        variables[spelled(name)] = unquote(value)
     return variables
 
 
-def _choose(requirements: Requirements) -> Offer:
-    offer = with_enough_workers(requirements.best(requirements.setup))
-    if offer.plan.failure:
-        raise offer.plan.failure
-    if requirements.too_long:
-        raise Failure(Code.CONTEXT_DOES_NOT_FIT, requirements.too_long, "Lower --input-tokens or --output-tokens.")
-    if not offer.pool.id:
-        fix = "Name a pool with --gpu, or pass --live-prices to read the pools from RunPod."
-        raise invalid_request(f"No pool is known for {offer.setup.hardware.name}.", fix)
-    if not (offer.serves or requirements.names_its_gpu):
-        fix = "Lower --users or --min-tokens-per-s, or take the nearest with --gpu and --gpus."
-        raise invalid_request(f"No pool serves this load well. The nearest is {offers.summary(offer)}", fix)
-    return offer
+def _only_print(args: Namespace, found: Proposal, old: Endpoint | None) -> int:
+    """A live endpoint is written as it is, so only a plan gets its revision pinned."""
+    if args.write:
+        commit = found.requirements.commit if found.requirements and not old else None
+        endpoint_file.write(args.write, found.endpoint, commit)
+    else:
+        body = to_update(old, found.endpoint) if old else to_create(found.endpoint)
+        print(redact(json.dumps(without_secrets(body), indent=2)))
+    return 0
 
 
-def _endpoint(args: Namespace, requirements: Requirements, offer: Offer, further: dict[str, str]) -> Endpoint:
-    image = unquote(args.image).removeprefix("https://")
-    if not re.fullmatch(r"[\w.:/@-]+", image):
-        raise invalid_request(f"{quoted(image)} is not an image.", "Write it as REGISTRY/NAME:TAG.")
-    model = requirements.deployment.model.name.rstrip("/").rpartition("/")[2]
-    name = unquote(args.name or "") or re.sub(r"[^a-z0-9]+", "-", f"vllm-{model.lower()}")
-    settings = endpoint_settings(
-        offer, requirements.deployment, cuda=requirements.cuda, volume=unquote(args.volume or "")
+def _with_runpods_facts(api: RunPodApi, found: Proposal, old: Endpoint | None) -> Proposal:
+    """Looks up the credential's id, and the size and the place of each volume."""
+    new = found.endpoint
+    notes = []
+    if new.registry and not (old and old.registry == new.registry):
+        new = replace(new, registry=_registry_id(api.registries(), new.registry))
+    volumes = [api.volume(volume_id) for volume_id in new.volumes]
+    is_as_it_was = old and old.volumes == new.volumes
+    if volumes and not (new.data_centers or (is_as_it_was and old and not old.data_centers)):
+        places = dict.fromkeys(volume["dataCenter"] for volume in volumes)  # a worker must run where its volume is
+        new = replace(new, data_centers=tuple(places))
+    has_another_model = not old or proposal.served_name(old) != proposal.served_name(new)
+    model_gb = found.offer.model_gb if found.offer else 0
+    for volume in volumes:
+        if volume["size"] < model_gb and (has_another_model or not is_as_it_was):
+            message = f"The volume {volume['id']} has {volume['size']} GB, but the model takes {model_gb:.1f} GB."
+            fix = f"Enlarge it to {bill.volume_gb(model_gb)} GB in RunPod's console, or do without: --volume none."
+            raise Failure(Code.DISK_FULL, message, fix)
+        usd = bill.VOLUME_USD_PER_GB * volume["size"]
+        notes.append(f"The volume of {volume['size']} GB costs ${usd:.2f} a month, also while the endpoint is idle.")
+    return replace(found, endpoint=new, notes=[*found.notes, *notes])
+
+
+def _registry_id(registries: list[Json], typed: str) -> str:
+    for registry in registries:
+        if typed.lower() in (registry["id"].lower(), registry["name"].lower()):
+            return str(registry["id"])
+    known = ", ".join(registry["name"] for registry in registries) or "none"
+    message = f"RunPod has no registry credential {quoted(typed)}. The account has: {known}."
+    raise invalid_request(message, "Add it in the console, under Settings, Container Registry Auth.")
+
+
+def _check_token(found: Proposal, old: Endpoint | None) -> None:
+    """This machine may have read the model with the token of `hf auth login`, which is not sent unasked."""
+    new = found.endpoint
+    deployment = found.requirements and found.requirements.deployment
+    if not deployment or "HF_TOKEN" in current(new.env) or deployment.settings.fit_check != "enforce":
+        return
+    had_none = old and "HF_TOKEN" not in current(old.env) and proposal.served_name(old) == proposal.served_name(new)
+    if had_none:  # so it has its own way to the model, such as a cached copy
+        return
+    parts = (
+        deployment.model,
+        deployment.tokenizer,
+        deployment.draft,
+        *(each.reference for each in deployment.adapters),
     )
-    unread = {key: text for key, text in further.items() if not is_setting(key, requirements.setup.schema)}
-    return {"name": name, "image": image} | settings | {"env": settings["env"] | unread}
+    for part in parts:
+        if part and not (part.is_path or part.in_object_store) and needs_a_token(part):
+            fix = (
+                "Make a secret in RunPod's console and set HF_TOKEN to '{{ RUNPOD_SECRET_its_name }}', or pass "
+                '--env HF_TOKEN="$(hf auth token)". If the workers have a copy already, set FIT_CHECK=warn.'
+            )
+            raise Failure(Code.MODEL_GATED, f"{part.name} needs a token, and the endpoint would have no HF_TOKEN.", fix)
 
 
-def _show(requirements: Requirements, offer: Offer, endpoint: Endpoint, existing: Endpoint | None) -> None:
-    console = offers.console()
-    action = f"Update {existing['id']}," if existing else "Create"
-    console.print(f"{action} the endpoint {endpoint['name']}, for {offers.load_line(offer.load)}:\n")
-    console.print(offers.settings_table(endpoint))
-    console.print(f"\n{offers.summary(offer)} Prices are of {requirements.prices_as_of}; idle, it costs nothing.")
-    notes = [*offers.estimate_lines(offer), *offer.plan.notes, *requirements.notes]
-    old_variables = (existing or {}).get("env") or {}
-    dropped = sorted(old_variables.keys() - endpoint["env"].keys())
-    if dropped:
-        notes.append(f"These variables of the endpoint will be removed: {', '.join(dropped)}.")
-    if Path(endpoint["env"]["MODEL_NAME"]).is_dir():
-        notes.append("MODEL_NAME is a folder here. The workers need it at that path, in the image or on the volume.")
-    for note in notes:
-        console.print(redact(note))
+def _description(found: Proposal, old: Endpoint | None) -> Iterator[RenderableType]:
+    new = found.endpoint
+    if old is None:
+        yield from (f"Create the endpoint {new.name}:\n", offers.settings_table(new), "")
+    elif to_update(old, new):
+        yield from (f"Update the endpoint {old.name}:\n", *offers.difference(old, new), "\nAll else stays.")
+    else:
+        yield f"The endpoint {old.name} is as asked already."
+    yield from found.notes
+    if found.offer and found.requirements and (old is None or (old.env, old.pools) != (new.env, new.pools)):
+        offer = found.offer
+        yield f"For {offers.load_line(offer)}: {offers.summary(offer)} Prices are of {found.requirements.prices_as_of}."
+        yield from (*offers.estimate_lines(offer), *offer.plan.notes, *found.requirements.notes)
+    if new.min_workers and not (old and old.min_workers == new.min_workers):
+        usd = found.offer and found.offer.pool.usd_per_hour(new.gpus * new.min_workers)
+        yield f"Active workers are paid for around the clock{f': ${usd * bill.MONTH_H:,.0f} a month' if usd else ''}."
+    elif old is None and not new.volumes:
+        yield "Idle, it costs nothing."
+    if new.max_workers > max(_FIRST_QUOTA_OF_WORKERS, old.max_workers if old else 0):
+        yield f"A new account may have {_FIRST_QUOTA_OF_WORKERS} workers in all. --max-workers sets fewer."
+    if any("/runpod-volume/" in text for text in new.env.values()) and not new.volumes:
+        yield "A variable names a path on a network volume, but the endpoint has none. --volume attaches one."
+    if Path(new.env.get("MODEL_NAME", "-")).is_dir():
+        yield "MODEL_NAME is a folder here. The workers need it at that path, in the image or on the volume."
 
 
 def _is_confirmed() -> bool:
@@ -110,13 +230,31 @@ def _is_confirmed() -> bool:
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
-def _check(endpoint: Endpoint, requirements: Requirements, key: str, timeout_s: float) -> int:
-    urls = endpoint.get("requestUrls") or {}
-    url = base_url(urls.get("run") or urls.get("base") or endpoint["id"])
-    sample = asyncio.run(smoke(url, key, timeout_s))
+def _check(api: RunPodApi, made: Json, endpoint: Endpoint, timeout_s: float | None, *, was_changed: bool) -> int:
+    if not endpoint.max_workers:
+        print("It may have no workers, so it is not checked.")
+        return 0
+    urls = made.get("requestUrls") or {}
+    url = base_url(urls.get("run") or urls.get("base") or made["id"])
+    init_timeout = endpoint.env.get("RUNPOD_INIT_TIMEOUT", "")
+    init_timeout_s = int(init_timeout) if init_timeout.isdecimal() else _RUNPODS_INIT_TIMEOUT_S
+    timeout_s = timeout_s or init_timeout_s + _CHECK_BESIDE_THE_START_S
+    own_keys = parse_keys(all_variables(for_planning(endpoint.env)).get("API_KEY", ""))
+    headers = {"Authorization": f"Bearer {api.key}"}
+    if own_keys and not endpoint.is_queue:
+        headers["x-api-key"] = own_keys[0]
+    model = proposal.served_name(endpoint)
+    print("Waiting for a worker of this release to answer, which pays for one start.", flush=True)
+    try:
+        with httpx2.Client(base_url=url, headers=headers) as client:
+            Rollout(api, made["id"], client, is_queue=endpoint.is_queue).wait(model, timeout_s)
+    except Failure:
+        way_back = " To go back, deploy the values marked - above, or the old file." if was_changed else ""
+        print(f"The endpoint {made['id']} has these settings, but does not work with them.{way_back}", flush=True)
+        raise
+    sample = asyncio.run(smoke(url, headers, timeout_s))
     if sample is None:
-        print(f"The endpoint exists, but does not work yet. Try: vllm-worker diagnose --endpoint {endpoint['id']}")
+        print(f"The endpoint exists, but does not work yet. Try: vllm-worker diagnose --endpoint {made['id']}")
         return 1
-    is_queue = requirements.deployment.settings.worker_mode == "queue"
-    print(f"\n{how_to_call(sample, url, requirements.deployment.served_names[0], with_key=True, has_queue=is_queue)}")
+    print(f"\n{how_to_call(sample, url, model or 'MODEL', with_key=True, has_queue=endpoint.is_queue)}")
     return 0

@@ -3,18 +3,18 @@
 import json
 import sys
 from argparse import Namespace
-from dataclasses import replace
 from pathlib import Path
 
 from vllm_worker.config.values import decode_text
-from vllm_worker.diagnosis.pasted_log import diagnose_log
 from vllm_worker.failures import Failure, invalid_request
 from vllm_worker.logs import redact
+from vllm_worker.tools.runpod_api import RunPodApi, endpoint_id
+from vllm_worker.tools.workers import cause_in, first_cause, of_this_release
 
 
 def run(args: Namespace) -> int:
     if args.endpoint is None:
-        failure = diagnose_log(_read(args.file))
+        failure = cause_in(_read(args.file))
         unknown = "The log shows no known cause. Include it from the first ERROR or Traceback line on."
     else:
         failure, unknown = _diagnose_endpoint(args.endpoint)
@@ -35,17 +35,14 @@ def _read(file: str) -> str:
 
 
 def _diagnose_endpoint(typed: str) -> tuple[Failure | None, str]:
-    """Returns the first cause that a worker's log shows, and what to say if there is none."""
-    from vllm_worker.tools.runpod_api import RunPodApi, endpoint_id
-
+    """Returns the first cause that a worker shows, and what to say if there is none."""
     endpoint = endpoint_id(typed)
     with RunPodApi() as api:
-        workers = sorted(api.workers(endpoint), key=lambda worker: worker["status"] != "UNHEALTHY")
-        for worker in workers:
-            failure = diagnose_log(api.log(endpoint, worker["id"]))
-            if failure:
-                return replace(failure, details=failure.details | {"worker": worker["id"]}), ""
+        everyone = api.workers(endpoint)
+        workers = of_this_release(everyone)
+        failure = first_cause(api, endpoint, workers)
     if not workers:
-        return None, "The endpoint has no workers now, and so no logs. Send it a job, and try again."
+        which = "workers of its latest release yet, only stale ones" if everyone else "workers now, and so no logs"
+        return None, f"The endpoint has no {which}. Send it a job, and try again."
     states = ", ".join(worker["status"].lower() for worker in workers)
-    return None, f"The logs of the endpoint's workers ({states}) show no known cause."
+    return failure, f"The logs of the endpoint's workers ({states}) show no known cause."

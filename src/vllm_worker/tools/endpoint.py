@@ -1,97 +1,159 @@
-"""An offer as the settings of a RunPod endpoint, in the words of its REST API v2."""
+"""A RunPod endpoint's settings, and their spelling in RunPod's REST API v2."""
 
-import math
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_worker.config.deployment import Deployment
-from vllm_worker.config.flags import is_reserved
-from vllm_worker.config.schema import Schema
-from vllm_worker.config.settings import VARIABLES
-from vllm_worker.logs import is_secret_name
-from vllm_worker.plan.setup import SIZE_OPTIONS, Parallel
-from vllm_worker.tools.ranking import Offer
+from vllm_worker.config.values import unquote
+from vllm_worker.failures import invalid_request, quoted
+from vllm_worker.tools.variables import Variables, masked
 
-Endpoint = dict[str, Any]
+Json = dict[str, Any]
 
-_DISK_BESIDE_THE_MODEL_GB = 20  # compile caches, adapters and partial downloads
-_SLOW_DOWNLOAD_GB_S = 0.05
-_START_BESIDE_THE_DOWNLOAD_S = 600
-_HTTP_PORT = 80
-_ALWAYS_TAKEN_JOBS = 4  # by a worker that sizes its concurrency itself
-_SECRET_FLAG = re.compile(r"(--(?:api[-_]k|hf[-_]t)\w*[\s=]+)\S+(?:\s+(?!--?[A-Za-z])\S+)*", re.IGNORECASE)
-_OF_THIS_MACHINE = re.compile(
-    r"ENGINE_\w*(PYTHON|METHOD)|BASE_PATH|BAKED_MODEL_DIR|DOWNLOAD_DIR|PORT\w*|HTTP_HOST"
-    r"|VLLM_(CONFIG_FILE|CPU_\w+|\w+_(ROOT|DIR|PATH|IP|PORT)|WORKER_(?!MULTIPROC)\w+)"
-)
+FLASHBOOT = {"on": "FLASHBOOT", "off": "OFF", "priority": "PRIORITY_FLASHBOOT"}
+LONGEST_IDLE_TIMEOUT_S = 3600
 
 
-def is_setting(name: str, schema: Schema) -> bool:
-    is_flag = name.lower() in schema.flags and name.isupper() and not is_reserved(name.lower())
-    return (is_flag or name in VARIABLES or name.startswith("VLLM_")) and not _OF_THIS_MACHINE.fullmatch(name)
+@dataclass(frozen=True)
+class Endpoint:
+    """The names are also the keys of an endpoint's file. Times are in seconds."""
+
+    name: str = ""
+    image: str = ""
+    registry: str = ""
+    is_queue: bool = True
+    pools: tuple[str, ...] = ()  # in order of preference
+    excluded_cards: tuple[str, ...] = ()
+    gpus: int = 1
+    min_cuda: str = ""
+    cuda_versions: tuple[str, ...] = ()  # in place of min_cuda
+    min_workers: int = 0
+    max_workers: int = 1
+    idle_timeout: int = 5
+    queue_delay: float = 4
+    request_count: int = 0  # if it is set, the endpoint scales by it, and not by the queue's delay
+    flashboot: str = "on"
+    execution_timeout: float = 0
+    disk_gb: int = 0
+    ports: tuple[str, ...] = ()
+    volumes: tuple[str, ...] = ()
+    data_centers: tuple[str, ...] = ()
+    env: Variables = field(default_factory=dict)
+
+    @property
+    def has_idle_timeout(self) -> bool:
+        """RunPod refuses one for a queue that scales by its count of requests."""
+        return not (self.is_queue and self.request_count)
 
 
-def endpoint_settings(offer: Offer, deployment: Deployment, *, cuda: str, volume: str = "") -> Endpoint:
-    is_queue = deployment.settings.worker_mode == "queue"
-    gpu = {"pools": [offer.pool.id], "count": offer.count, "minCudaVersion": cuda}
-    slices = [card for card in offer.pool.cards if card.is_slice and offer.count > 1]  # a process can use only one
-    if offer.pool.excluded or slices:
-        gpu["excludedTypes"] = [card.runpod_id for card in (*offer.pool.excluded, *slices)]
-    scaling = {"type": "REQUEST_COUNT", "requestCount": offer.share.users}
-    endpoint: Endpoint = {
-        "type": "QUEUE" if is_queue else "LOAD_BALANCER",
-        "gpu": gpu,
-        "disk": _DISK_BESIDE_THE_MODEL_GB + (0 if volume else math.ceil(1.1 * _download_gb(offer))),
-        "workers": {"min": 0, "max": offer.workers, "idleTimeout": 5},
-        "scaling": {"type": "QUEUE_DELAY", "queueDelay": 4} if is_queue else scaling,
-        # The worker's own time-out comes first, and says more.
-        "timeout": int(1000 * (deployment.settings.request_timeout + 60)),
-        "flashboot": "FLASHBOOT",
-        "env": _variables(offer, deployment),
+def from_api(found: Json) -> Endpoint:
+    gpu = found.get("gpu") or {}
+    workers = found.get("workers") or {}
+    scaling = found.get("scaling") or {}
+    usual = Endpoint()
+    return Endpoint(
+        name=found["name"].removesuffix(" -fb"),  # the console marks FlashBoot so
+        image=found.get("image") or "",
+        registry=found.get("registry") or "",
+        is_queue=found.get("type", "QUEUE") == "QUEUE",
+        pools=tuple(gpu.get("pools") or ()),
+        excluded_cards=tuple(gpu.get("excludedTypes") or ()),
+        gpus=gpu.get("count") or 1,
+        min_cuda=gpu.get("minCudaVersion") or "",
+        cuda_versions=tuple(gpu.get("allowedCudaVersions") or ()),
+        min_workers=workers.get("min", usual.min_workers),
+        max_workers=workers.get("max", usual.max_workers),
+        idle_timeout=workers.get("idleTimeout") or usual.idle_timeout,
+        queue_delay=scaling.get("queueDelay") or usual.queue_delay,
+        request_count=scaling.get("requestCount") or 0,
+        flashboot=next((word for word, value in FLASHBOOT.items() if value == found.get("flashboot")), "off"),
+        execution_timeout=(found.get("timeout") or 0) / 1000,
+        disk_gb=found.get("disk") or 0,
+        ports=tuple(found.get("ports") or ()),
+        volumes=tuple(found.get("networkVolumes") or ()),
+        data_centers=tuple(found.get("dataCenterIds") or ()),
+        env=found.get("env") or {},
+    )
+
+
+def to_create(endpoint: Endpoint) -> Json:
+    body = _changeable(endpoint)
+    body["gpu"] = {key: value for key, value in body["gpu"].items() if value}
+    fixed = {"name": endpoint.name, "type": "QUEUE" if endpoint.is_queue else "LOAD_BALANCER"}
+    return fixed | {key: value for key, value in body.items() if value}
+
+
+def to_update(old: Endpoint, new: Endpoint) -> Json:
+    """RunPod leaves alone what a request does not name, and takes an empty value to clear a setting."""
+    before = _changeable(old)
+    return {key: value for key, value in _changeable(new).items() if value != before[key]}
+
+
+def _changeable(endpoint: Endpoint) -> Json:
+    gpu = {
+        "pools": list(endpoint.pools),
+        "excludedTypes": list(endpoint.excluded_cards),
+        "count": endpoint.gpus,
+        "minCudaVersion": endpoint.min_cuda,
+        "allowedCudaVersions": list(endpoint.cuda_versions),
     }
-    if not is_queue:
-        endpoint["ports"] = [f"{_HTTP_PORT}/http"]
-    return endpoint | ({"networkVolumes": [volume]} if volume else {})
+    workers = {"min": endpoint.min_workers, "max": endpoint.max_workers}
+    if endpoint.has_idle_timeout:
+        workers["idleTimeout"] = endpoint.idle_timeout
+    by_count = {"type": "REQUEST_COUNT", "requestCount": endpoint.request_count}
+    by_delay = {"type": "QUEUE_DELAY", "queueDelay": endpoint.queue_delay}
+    return {
+        "image": endpoint.image,
+        "registry": endpoint.registry or None,
+        "gpu": gpu,
+        "disk": endpoint.disk_gb,
+        "workers": workers,
+        "scaling": by_count if endpoint.request_count else by_delay,
+        "timeout": round(1000 * endpoint.execution_timeout),
+        "flashboot": FLASHBOOT[endpoint.flashboot],
+        "ports": list(endpoint.ports),
+        "networkVolumes": list(endpoint.volumes),
+        "dataCenterIds": list(endpoint.data_centers),
+        "env": endpoint.env,
+    }
 
 
-def _download_gb(offer: Offer) -> float:
-    metadata = offer.setup.metadata
-    return sum(checkpoint.stored_bytes for checkpoint in (metadata.checkpoint, metadata.draft) if checkpoint) / 1e9
+def without_secrets(body: Json) -> Json:
+    if "env" not in body:
+        return body
+    return body | {"env": {name: masked(name, text) for name, text in body["env"].items()}}
 
 
-def _variables(offer: Offer, deployment: Deployment) -> dict[str, str]:
-    given = {name: text for name, text in deployment.env.items() if is_setting(name, offer.setup.schema)}
-    if Parallel.of(deployment.options).gpus != offer.count:  # the plan spreads the model over all of them
-        given = {name: text for name, text in given.items() if name.lower() not in (*SIZE_OPTIONS, "use_all_gpus")}
-    if "chat_template" in deployment.options:  # a file of this machine travels as text
-        given["CUSTOM_CHAT_TEMPLATE"] = deployment.options["chat_template"]
-    start_s = _START_BESIDE_THE_DOWNLOAD_S + _download_gb(offer) / _SLOW_DOWNLOAD_GB_S
-    planned = {"RUNPOD_INIT_TIMEOUT": str(100 * math.ceil(start_s / 100))}
-    if offer.workers > 1 or offer.share.users > _ALWAYS_TAKEN_JOBS:  # each worker takes its share, and no other's
-        planned["MAX_CONCURRENCY"] = str(offer.share.users)
-    if deployment.settings.worker_mode == "http":
-        planned |= dict.fromkeys(("PORT", "PORT_HEALTH"), str(_HTTP_PORT))
-    return dict(sorted((planned | given).items()))
+def image_reference(typed: str) -> str:
+    image = unquote(typed).removeprefix("https://")
+    if not re.fullmatch(r"[\w.:/@-]+", image):
+        raise invalid_request(f"{quoted(image)} is not an image.", "Write it as REGISTRY/NAME:TAG.")
+    return image
 
 
-def without_secrets(endpoint: Endpoint) -> Endpoint:
-    return endpoint | {"env": {name: _masked(name, text) for name, text in endpoint["env"].items()}}
+def endpoint_name(typed: str | None, model: str) -> str:
+    last_part = model.rstrip("/").rpartition("/")[2]
+    return unquote(typed or "") or re.sub(r"[^a-z0-9]+", "-", f"vllm-{last_part.lower()}")
 
 
-def holds_secret(name: str, text: str) -> bool:
-    """A reference to one of RunPod's secrets is none."""
-    return is_secret_name(name) and "RUNPOD_SECRET_" not in text
-
-
-def _masked(name: str, text: str) -> str:
-    if holds_secret(name, text):
-        return "***"
-    return _SECRET_FLAG.sub(r"\1***", text)
-
-
-def as_update(endpoint: Endpoint, existing: Endpoint, schema: Schema) -> Endpoint:
-    """The plan replaces the worker's settings. Secrets and other variables that were set in the console stay."""
-    old: dict[str, str] = existing.get("env") or {}
-    kept = {name: text for name, text in old.items() if is_secret_name(name) or not is_setting(name, schema)}
-    changes = {key: value for key, value in endpoint.items() if key not in ("type", "name")}
-    return changes | {"env": kept | endpoint["env"], "gpu": endpoint["gpu"] | {"allowedCudaVersions": []}}
+def in_the_consoles_words(endpoint: Endpoint) -> dict[str, str]:
+    """Returns every setting but the name and the variables. One that is not set has an empty text."""
+    by_count = f"a worker for every {endpoint.request_count} requests"
+    by_delay = f"a further worker after {endpoint.queue_delay:g} s in the queue"
+    return {
+        "Image": endpoint.image,
+        "Registry credential": endpoint.registry,
+        "Endpoint type": "Queue" if endpoint.is_queue else "Load balancer",
+        "GPUs per worker": f"{endpoint.gpus} of {', '.join(endpoint.pools)}",
+        "GPU types to untick": ", ".join(endpoint.excluded_cards),
+        "CUDA versions": f"{endpoint.min_cuda} and later" if endpoint.min_cuda else ", ".join(endpoint.cuda_versions),
+        "Workers": f"{endpoint.min_workers} active, {endpoint.max_workers} at most",
+        "Idle timeout": f"{endpoint.idle_timeout} s" if endpoint.has_idle_timeout else "",
+        "Scaling": by_count if endpoint.request_count else by_delay,
+        "Execution timeout": f"{endpoint.execution_timeout:g} s" if endpoint.execution_timeout else "",
+        "FlashBoot": endpoint.flashboot,
+        "Container disk": f"{endpoint.disk_gb} GB" if endpoint.disk_gb else "",
+        "HTTP ports": ", ".join(endpoint.ports),
+        "Network volume": ", ".join(endpoint.volumes),
+        "Data centres": ", ".join(endpoint.data_centers),
+    }

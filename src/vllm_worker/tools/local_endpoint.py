@@ -17,6 +17,7 @@ from aiohttp.typedefs import Handler, Middleware
 from vllm_worker.failures import Code, Failure, invalid_request
 from vllm_worker.serving.responses import error_response, event_stream, json_response, read_object
 
+WORKER_ID = "local-worker"
 _RETENTION_S = 1800
 _UNCLAIMED_S = 40  # as RunPod: a job that no heartbeat names is sent out once more
 
@@ -62,7 +63,8 @@ class Job:
     def describe(self) -> dict[str, Any]:
         times = {"delayTime": self.taken_s - self.queued_s, "executionTime": self.seen_s - self.taken_s}
         milliseconds = {name: round(1000 * seconds) for name, seconds in times.items() if self.taken_s}
-        return {"id": self.id, "status": self.status} | milliseconds | self.outcome
+        worker = {"workerId": WORKER_ID} if self.taken_s else {}
+        return {"id": self.id, "status": self.status} | milliseconds | worker | self.outcome
 
 
 class Board:
@@ -274,7 +276,7 @@ _MAX_RESULT_BYTES = 20_000_000
 def worker_environment(base_url: str) -> dict[str, str]:
     """What RunPod injects into a worker."""
     return {
-        "RUNPOD_POD_ID": "local-worker",
+        "RUNPOD_POD_ID": WORKER_ID,
         "RUNPOD_ENDPOINT_ID": "local",
         "RUNPOD_AI_API_KEY": "local-worker-key",
         "RUNPOD_WEBHOOK_GET_JOB": f"{base_url}/worker/job-take/$ID?gpu=local",

@@ -23,6 +23,13 @@ _LOOKS_AFTER_A_LOST_REPLY_S = (1, 2, 4)
 _QUIET_LOG_S = 2
 _LONGEST_LOG_S = 10  # a log's stream never ends
 _LOG_LINES = 5000
+_LIMITS_OF_AN_ACCOUNT = {
+    r"flash ?boot": "The account's plan may allow FlashBoot on only a few endpoints. Turn it off on another, or "
+    "here with --flashboot off.",
+    r"quota|concurrency|workers?\b.*\blimit|limit\b.*\bworkers?": "This is the account's quota of workers, which all "
+    "its endpoints share. Lower --max-workers here or on another endpoint. The quota starts at 5, and grows with the "
+    "account's balance.",
+}
 
 
 class _UnansweredError(Exception):
@@ -60,12 +67,15 @@ class RunPodApi:
     def volume(self, volume_id: str) -> Json:
         return self._ask("GET", f"/network-volumes/{quote(volume_id, safe='')}")
 
+    def registries(self) -> list[Json]:
+        return list(self._list("/registries", "registries"))
+
     def workers(self, endpoint: str) -> list[Json]:
         return list(self._list(f"/serverless/{endpoint}/workers", "workers"))
 
     def endpoint_named(self, name: str) -> Json | None:
         names = (name, f"{name} -fb")  # the console marks FlashBoot so
-        found = [endpoint for endpoint in self._list("/serverless", "endpoints") if endpoint["name"] in names]
+        found = [each for each in self._list("/serverless", "endpoints") if each["name"] in names or each["id"] == name]
         if found[1:]:
             ids = ", ".join(endpoint["id"] for endpoint in found)
             raise invalid_request(f"Several endpoints are named {name}: {ids}.", "Rename one, or pass another --name.")
@@ -87,7 +97,7 @@ class RunPodApi:
         raise _unavailable("no endpoint was made")
 
     def log(self, endpoint: str, worker: str) -> str:
-        """Returns the container's lines. A worker that has just gone has none."""
+        """Returns the host's lines and the container's. A worker that has just gone has none."""
         path = f"/serverless/{endpoint}/workers/{worker}/logs"
         query = {"tail": _LOG_LINES}
         for pause_s in _PAUSES_S:
@@ -170,7 +180,8 @@ def _refusal(response: httpx2.Response) -> Failure:
     except (ValueError, LookupError, AttributeError, TypeError):
         detail = response.reason_phrase
     message = f"RunPod answered {response.request.url.path} with HTTP {response.status_code}: {detail[:600]}"
-    return invalid_request(message, "Correct what it names, and run the command again.")
+    fixes = (fix for pattern, fix in _LIMITS_OF_AN_ACCOUNT.items() if re.search(pattern, detail, re.IGNORECASE))
+    return invalid_request(message, next(fixes, "Correct what it names, and run the command again."))
 
 
 def _unavailable(reason: str) -> Failure:

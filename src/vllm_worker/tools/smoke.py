@@ -91,6 +91,8 @@ def how_to_call(sample: Sample, url: str, model: str, *, with_key: bool = False,
 
 
 _PROMPT = TEXT.body
+_OF_A_GATEWAY = (429, 500, 502, 503, 504, 520, 524)
+_PAUSES_S = (0.5, 1, 2, 4, 8)
 
 
 def base_url(typed: str) -> str:
@@ -105,12 +107,12 @@ def base_url(typed: str) -> str:
 
 def run(args: Namespace) -> int:
     key = unquote(args.key or os.environ.get("RUNPOD_API_KEY", ""))
-    return int(asyncio.run(smoke(base_url(args.url), key, args.timeout, is_full=args.full)) is None)
-
-
-async def smoke(url: str, key: str, timeout_s: float, *, is_full: bool = False) -> Sample | None:
-    """Returns the sample of the endpoint's task, or None if a check fails."""
     headers = {"Authorization": f"Bearer {key}"} if key else {}
+    return int(asyncio.run(smoke(base_url(args.url), headers, args.timeout, is_full=args.full)) is None)
+
+
+async def smoke(url: str, headers: dict[str, str], timeout_s: float, *, is_full: bool = False) -> Sample | None:
+    """Returns the sample of the endpoint's task, or None if a check fails."""
     async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=None)) as session:
         endpoint = _Endpoint(session, url)
         for check in endpoint.checks(is_full):
@@ -148,6 +150,14 @@ class _Endpoint:
             yield first_day.report
 
     async def reachable(self) -> None:
+        """A load balancer with no worker up yet answers 400 after two minutes, so this waits for as long as it may."""
+        while True:
+            async with self._session.get(f"{self._url}/health") as response:
+                is_of_the_worker = '"retryable"' in await response.text()
+            if is_of_the_worker or response.status not in (400, *_OF_A_GATEWAY):
+                break
+            print(f"       no worker is up yet (HTTP {response.status}); waiting", flush=True)
+            await asyncio.sleep(_PAUSES_S[2])
         self.has_queue = "jobs" in await self._call("/health")  # otherwise it is in HTTP mode
 
     async def job(self) -> None:
@@ -214,7 +224,13 @@ class _Endpoint:
         return job
 
     async def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        async with self._session.request("POST" if body else "GET", self._url + path, json=body) as response:
-            expect(response.status != 401, "the key was refused; pass --key or set RUNPOD_API_KEY")
-            expect(response.ok, f"HTTP {response.status} {(await response.text())[:600]}")
-            return await response.json()
+        """It asks again after a gateway's hiccup. At worst, that runs a tiny job twice."""
+        for pause_s in _PAUSES_S:
+            async with self._session.request("POST" if body else "GET", self._url + path, json=body) as response:
+                text = await response.text()
+            if response.status not in _OF_A_GATEWAY or response.headers.get("x-should-retry") == "false":
+                break
+            await asyncio.sleep(pause_s)
+        expect(response.status != 401, "the key was refused; pass --key or set RUNPOD_API_KEY")
+        expect(response.ok, f"HTTP {response.status} {text[:600]}")
+        return json.loads(text)

@@ -1,6 +1,9 @@
 """How fast a worker serves a load, from what each step reads, computes and sends. docs/fit.md gives the evidence."""
 
+import re
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
 from vllm_worker.model.shape import Shape
 from vllm_worker.plan.hardware import Rates
@@ -13,6 +16,8 @@ RANGE_FACTOR = 1.35  # to either side of an estimate
 _FP8_CAPABILITY = 8.9
 _FP4_CAPABILITY = 10.0
 _NVLINK_GB_S = 100  # no PCIe slot is as fast
+_OF_SPEECH = re.compile(r"Whisper|ASR|Asr")
+_OF_POOLING = re.compile(r"(Classification|Embedding|EmbeddingModel|RewardModel|ForRanking)$")
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Load:
     input_tokens: int = 1000
     output_tokens: int = 500
     least_tokens_per_s: float = 0  # for each user
+    cached_tokens: int = 0  # of the input: a prefix that the worker has seen before
 
     @property
     def tokens(self) -> int:
@@ -60,6 +66,20 @@ class Constants:
 FITTED = Constants()
 
 
+def task_of(setup: Setup) -> Literal["text", "pooling", "speech"]:
+    """Pooling is vLLM's word for embeddings, scores and classes. The rules are those of its `--runner auto`."""
+    checkpoint = setup.metadata.checkpoint
+    options = setup.options
+    architecture = "".join(checkpoint.architectures[:1])
+    if options.get("runner") == "pooling" or options.get("convert") in ("embed", "classify"):
+        return "pooling"
+    if _OF_SPEECH.search(architecture):
+        return "speech"
+    is_encoder = checkpoint.shape is not None and not checkpoint.shape.caches
+    pools_by_itself = setup.metadata.is_sentence_transformer or is_encoder or _OF_POOLING.search(architecture)
+    return "pooling" if pools_by_itself and options.get("runner") != "generate" else "text"
+
+
 def requests_held(plan: Plan, load: Load) -> int | None:
     """Counts requests at their full length. Returns None if the cache is not understood, or there is none."""
     request_bytes = plan.budget.kv_layout.request_bytes(load.tokens)
@@ -77,16 +97,17 @@ def requests_at_once(setup: Setup, plan: Plan, load: Load) -> int:
 
 
 def estimate_speed(setup: Setup, plan: Plan, load: Load, constants: Constants = FITTED) -> Speed | None:
-    """Returns None for a card whose rates are not known, and for a model that does not start or generates nothing."""
+    """Returns None for a card whose rates are not known, and for a model that does not start or writes no text."""
     shape = setup.metadata.checkpoint.shape
     rates = setup.hardware.rates
-    if plan.failure or not (shape and shape.caches and rates):
+    if plan.failure or not (shape and rates) or task_of(setup) != "text":
         return None
     steps = _Steps(setup, plan, shape, rates, constants)
     running = min(load.users, requests_at_once(setup, plan, load))
     batch = max(1, running / Parallel.of(plan.options).data)
     decode_ms = steps.decode_ms(batch, load.input_tokens + load.output_tokens // 2)
-    prefill_ms = steps.prefill_ms(load.input_tokens)
+    cached_tokens = load.cached_tokens if plan.options.get("enable_prefix_caching", True) else 0
+    prefill_ms = steps.prefill_ms(load.input_tokens) - steps.prefill_ms(cached_tokens)
     others_ms = (batch - 1) * prefill_ms  # each other user brings one prompt while this one is served
     token_ms = decode_ms + constants.prefill_in_the_way * others_ms / load.output_tokens
     first_ms = 2 * decode_ms + prefill_ms * batch**constants.prompts_ahead_power  # the step under way, then its own
@@ -103,7 +124,7 @@ class _Steps:
     rates: Rates
     constants: Constants
 
-    @property
+    @cached_property
     def parallel(self) -> Parallel:
         return Parallel.of(self.plan.options)
 
@@ -150,12 +171,13 @@ class _Steps:
             return table_bytes + layer_bytes
         always = max(1, shape.parameters - shape.expert_parameters - tables * table)
         always_bytes = layer_bytes * always / (always + shape.expert_parameters)
-        if self._bits() <= 4:  # such checkpoints pack the experts alone
+        if self._bits <= 4:  # such checkpoints pack the experts alone
             always_bytes = min(layer_bytes, 2 * always / gpus)
         draws = 1 + (batch - 1) * self.constants.spread_of_routing
         touched: float = 1 - (1 - shape.active_experts / shape.experts) ** draws
         return table_bytes + always_bytes + touched * (layer_bytes - always_bytes)
 
+    @cached_property
     def _bits(self) -> int:
         checkpoint = self.setup.metadata.checkpoint
         online_bits = precision(checkpoint, self.plan.options, self.setup.hardware).online_bits
@@ -163,16 +185,17 @@ class _Steps:
 
     def _matrices_ms(self, tokens: float) -> float:
         shape = self.shape
-        capability = self.setup.hardware.capability
         idle = shape.expert_parameters * (1 - shape.active_experts / max(1, shape.experts))
         active = max(1, shape.parameters - idle - shape.embedding_parameters)
+        return self._arithmetic_ms(2 * tokens * active) / self._gain_of_fewer_bits
+
+    @cached_property
+    def _gain_of_fewer_bits(self) -> int:
+        capability = self.setup.hardware.capability
         method = precision(self.setup.metadata.checkpoint, self.plan.options, self.setup.hardware).method or ""
-        gain = 1
-        if self._bits() == 8 and capability >= _FP8_CAPABILITY:
-            gain = 2
-        elif "fp4" in method and capability >= _FP4_CAPABILITY:
-            gain = 3
-        return self._arithmetic_ms(2 * tokens * active) / gain
+        if self._bits == 8 and capability >= _FP8_CAPABILITY:
+            return 2
+        return 3 if "fp4" in method and capability >= _FP4_CAPABILITY else 1
 
     def _arithmetic_ms(self, operations: float) -> float:
         return operations / (self.parallel.tensor * self.rates.fp16_tflops * 1e9 * self.constants.arithmetic_share)

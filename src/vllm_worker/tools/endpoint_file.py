@@ -1,0 +1,244 @@
+"""An endpoint as a YAML file, which holds all of its settings and no secret. docs/deploying.md lists the keys."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vllm_worker.config.references import parse_reference
+from vllm_worker.config.values import decode_text, did_you_mean, parse_choice, parse_float, parse_int, unquote
+from vllm_worker.failures import Code, Failure, quoted
+from vllm_worker.plan.hardware import find_pool
+from vllm_worker.tools.endpoint import FLASHBOOT, LONGEST_IDLE_TIMEOUT_S, Endpoint, image_reference
+from vllm_worker.tools.variables import SECRET_REFERENCE, Variables, current, holds_secret, spelled, with_local_files
+
+_LARGEST_FILE_BYTES = 2**20
+_AS_VARIABLES = {"model": "MODEL_NAME", "revision": "MODEL_REVISION"}
+_NEEDED = ("name", "image", "pools")
+_SAID_ONLY_IF_SET = ("registry", "excluded_cards", "min_cuda", "cuda_versions", "ports", "volumes", "data_centers")
+
+
+def _whole(text: str, least: int, most: int = 100_000) -> int:
+    number = parse_int(text)
+    if not least <= number <= most:
+        raise ValueError(f"from {least} to {most:,}")
+    return number
+
+
+def _seconds(text: str) -> float:
+    seconds = parse_float(text.removesuffix("s"))
+    if seconds < 0.5:
+        raise ValueError("at least half a second")
+    return seconds
+
+
+def _cuda(text: str) -> str:
+    if not re.fullmatch(r"\d\d(\.\d+)?", text):
+        raise ValueError("a version such as 13.0")
+    return text if "." in text else f"{text}.0"
+
+
+def _pool(text: str) -> str:
+    """An id that is not known here may be a new pool's, so RunPod judges it. A card's name would widen to its pool."""
+    pool_id = re.sub(r"[ -]", "_", text.upper())
+    try:
+        pool = find_pool(text)
+    except ValueError:
+        return pool_id
+    if pool.excluded or not pool.id:
+        raise ValueError(f"a pool's id, such as {pool.id or 'ADA_24'}, and not a card")
+    return pool.id
+
+
+def _flashboot(text: str) -> str:
+    as_switch = {"true": "on", "yes": "on", "false": "off", "no": "off"}
+    return parse_choice(as_switch.get(text.lower(), text), FLASHBOOT)
+
+
+_SINGLE: dict[str, Callable[[str], Any]] = {
+    "name": str,
+    "image": image_reference,
+    "registry": str,
+    "model": str,
+    "revision": str,
+    "gpus": partial(_whole, least=1, most=64),
+    "min_cuda": _cuda,
+    "min_workers": partial(_whole, least=0),
+    "max_workers": partial(_whole, least=0),
+    "idle_timeout": lambda text: _whole(text.removesuffix("s").strip(), 1, LONGEST_IDLE_TIMEOUT_S),
+    "queue_delay": _seconds,
+    "request_count": partial(_whole, least=1),
+    "flashboot": _flashboot,
+    "execution_timeout": _seconds,
+    "disk_gb": partial(_whole, least=1),
+}
+_LISTED: dict[str, Callable[[str], Any]] = {
+    "pools": _pool,
+    "excluded_cards": str,
+    "cuda_versions": _cuda,
+    "ports": str,
+    "volumes": str,
+    "data_centers": str.upper,
+}
+_OTHER_SPELLINGS = {"volume": "volumes", "pool": "pools", "variables": "env"}
+
+
+def read(path: Path) -> Endpoint:
+    """Reads YAML's nodes rather than its values, so that 1.10, 0123 and `no` stay as they are written."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_FILE_BYTES + 1)
+        if len(content) > _LARGEST_FILE_BYTES:
+            raise _flaw(path, None, "is larger than 1 MB", "Name an endpoint's file.")
+        root = yaml.compose(decode_text(content), yaml.SafeLoader)
+        return _endpoint(path, dict(_settings(path, root)))
+    except OSError as error:
+        raise _flaw(path, None, f"cannot be read: {error.strerror}", "Check the path.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)  # not the error's text, which quotes the file
+        where = f" at line {mark.line + 1}" if mark else ""
+        fix = "Indent with spaces, and put a value that has : or # or { in single quotes."
+        raise _flaw(path, None, f"is not valid YAML{where}", fix) from None
+
+
+def _flaw(path: Path, node: yaml.Node | None, what: str, fix: str) -> Failure:
+    where = f"Line {node.start_mark.line + 1} of {path}" if node else str(path)
+    return Failure(Code.INVALID_CONFIG, f"{where} {what}.", fix)
+
+
+def _entries(path: Path, node: yaml.Node | None, spell: Callable[[str], str]) -> Iterator[tuple[str, yaml.Node]]:
+    if not isinstance(node, yaml.MappingNode):
+        raise _flaw(path, node, "is not a set of `key: value` lines", "Start from what `fit MODEL --write -` prints.")
+    seen = set()
+    for key, value in node.value:
+        name = spell(unquote(str(key.value)))
+        if name in seen:
+            raise _flaw(path, key, f"sets {quoted(name)} a second time", "Keep one of the two.")
+        seen.add(name)
+        if not value.tag.endswith(":null") and value.value != "":
+            yield name, value
+
+
+def _key(typed: str) -> str:
+    key = re.sub(r"[ -]", "_", typed.lower())
+    return _OTHER_SPELLINGS.get(key, key)
+
+
+def _settings(path: Path, root: yaml.Node | None) -> Iterator[tuple[str, Any]]:
+    for key, node in _entries(path, root, _key):
+        try:
+            if key == "env":
+                yield key, dict(_variables(path, node))
+            elif key in _SINGLE:
+                yield key, _SINGLE[key](_text(node))
+            elif key in _LISTED:
+                items = map(_text, node.value) if isinstance(node, yaml.SequenceNode) else _text(node).split(",")
+                yield key, tuple(dict.fromkeys(_LISTED[key](unquote(item)) for item in items if unquote(item)))
+            else:
+                hint = did_you_mean(key, [*_SINGLE, *_LISTED, "env"])
+                fix = "Correct it. The worker's variables go under `env`."
+                raise _flaw(path, node, f"has the unknown key {quoted(key)}{hint}", fix)
+        except ValueError as expected:
+            raise _flaw(path, node, f"sets {key}, which must be {expected}", "Correct it.") from None
+
+
+def _text(node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        raise ValueError("a single value")
+    return unquote(node.value)
+
+
+def _variables(path: Path, node: yaml.Node) -> Iterator[tuple[str, str]]:
+    for name, value in _entries(path, node, spelled):
+        if not re.fullmatch(r"[A-Za-z_][\w.-]*", name):
+            raise _flaw(path, value, "has no variable's name", "Write it as in `MAX_MODEL_LEN: 8192`.")
+        text = value.value if isinstance(value, yaml.ScalarNode) else _as_json(value)
+        if holds_secret(name, text):
+            fix = f"Make a secret in RunPod's console, and write `{name}: '{{{{ RUNPOD_SECRET_its_name }}}}'`."
+            raise _flaw(path, value, f"holds a secret in {name}", fix)
+        yield name, text
+
+
+def _as_json(node: yaml.Node) -> str:
+    """To YAML, a reference to a secret that stands without quotes is a mapping."""
+    written = node.start_mark.buffer[node.start_mark.pointer : node.end_mark.pointer]  # type: ignore[index]
+    if SECRET_REFERENCE.fullmatch(written):
+        return written
+    if re.search(r"&id\d+", yaml.serialize(node)):  # aliases can multiply without end
+        raise ValueError("free of aliases inside a value")
+    return json.dumps(yaml.SafeLoader("").construct_document(node), default=str)
+
+
+def _endpoint(path: Path, settings: dict[str, Any]) -> Endpoint:
+    for key in _NEEDED:
+        if not settings.get(key):
+            raise _flaw(path, None, f"has no `{key}`", f"Add it. An endpoint's file needs {', '.join(_NEEDED)}.")
+    for first, second in (("min_cuda", "cuda_versions"), ("queue_delay", "request_count")):
+        if settings.get(first) and settings.get(second):
+            raise _flaw(path, None, f"has both `{first}` and `{second}`", "Keep one of the two.")
+    env: Variables = settings.pop("env", {})
+    for key, name in _AS_VARIABLES.items():
+        if key in settings and name in env:
+            raise _flaw(path, None, f"has both `{key}` and {name}", "Keep one of the two.")
+        if key in settings:
+            env[name] = settings.pop(key)
+    env = with_local_files(env, path.parent)
+    return replace(Endpoint(**settings), env=env, is_queue=current(env).get("WORKER_MODE", "").lower() != "http")
+
+
+def as_text(endpoint: Endpoint, commit: str | None) -> str:
+    env = {name: text for name, text in endpoint.env.items() if text}
+    secrets = [name for name, text in env.items() if holds_secret(name, text)]
+    model = {key: env.pop(name) for key, name in _AS_VARIABLES.items() if name in env}
+    if commit:
+        reference = parse_reference(model["model"], "MODEL_NAME")
+        if reference.revision:  # a pin in the name would contradict ours, and callers know the model by that name
+            env.setdefault("OPENAI_SERVED_MODEL_NAME_OVERRIDE", f"{model['model']},{reference.name}")
+            env |= {"GGUF_FILE": reference.gguf_file} if reference.gguf_file else {}
+            model["model"] = reference.name
+        model["revision"] = commit
+    unused = {"env", "is_queue", "queue_delay" if endpoint.request_count else "request_count"}
+    unused |= {key for key in (*_SAID_ONLY_IF_SET, "execution_timeout", "disk_gb") if not getattr(endpoint, key)}
+    unused |= set() if endpoint.has_idle_timeout else {"idle_timeout"}
+    settings = {key.name: _plain(getattr(endpoint, key.name)) for key in fields(endpoint) if key.name not in unused}
+    heading = {"name": settings.pop("name"), **model}
+    variables = {name: text for name, text in env.items() if name not in secrets}
+
+    comments = ["Deploy it with: vllm-worker deploy --file FILE"]
+    if not endpoint.image:
+        comments.append("Fill in `image` first.")
+    if "model" in model and "revision" not in model and not model["model"].startswith("/"):
+        comments.append("The model has no `revision`, so a new worker may get a newer one.")
+    for name in secrets:
+        comments.append(f"{name} is left out, as it holds a secret. An endpoint that has it keeps it. For a new one,")
+        comments.append(
+            f"make a secret in RunPod's console, and add `{name}: '{{{{ RUNPOD_SECRET_its_name }}}}'` to env."
+        )
+    body = yaml.safe_dump(heading | settings | {"env": variables}, sort_keys=False, allow_unicode=True, width=120)
+    return "".join(f"# {comment}\n" for comment in comments) + body
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return list(value) if isinstance(value, tuple) else value
+
+
+def write(target: str, endpoint: Endpoint, commit: str | None = None) -> None:
+    text = as_text(endpoint, commit)
+    if target == "-":
+        sys.stdout.write(text)
+        return
+    try:
+        with Path(target).open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        fix = "Name a new file, or pass `--write -` to print it."
+        raise _flaw(Path(target), None, f"cannot be written: {error.strerror}", fix) from None
+    print(f"Wrote {target}. Next: vllm-worker deploy --file {target}")

@@ -1,0 +1,178 @@
+"""The three ways to say what an endpoint should be: a model to plan for, a few changes, or a file."""
+
+import contextlib
+import os
+from argparse import Namespace
+from dataclasses import dataclass, field, replace
+
+from vllm_worker.config import images
+from vllm_worker.config.deployment import all_variables, read_deployment, worker_settings
+from vllm_worker.config.references import is_only_on_a_volume
+from vllm_worker.config.schema import shipped_schema
+from vllm_worker.failures import Code, Failure, invalid_request
+from vllm_worker.plan.advice import advised_plan
+from vllm_worker.tools import changes
+from vllm_worker.tools.endpoint import Endpoint, image_reference
+from vllm_worker.tools.planning import Requirements, cuda_for, named_pool, read_requirements, states_a_load
+from vllm_worker.tools.ranking import Offer, with_enough_workers
+from vllm_worker.tools.variables import Variables, current, for_planning, holds_secret, is_reference, is_setting
+
+# What this machine cannot find out, though a worker may: it has the endpoint's token, its volume and its network.
+_UNSEEN_FROM_HERE = (Code.MODEL_GATED, Code.MODEL_NOT_FOUND, Code.DOWNLOAD_FAILED)
+
+
+@dataclass(frozen=True)
+class Proposal:
+    endpoint: Endpoint
+    requirements: Requirements | None = None
+    offer: Offer | None = None  # on its first pool
+    notes: list[str] = field(default_factory=list)
+
+
+def for_a_model(args: Namespace, name: str, old: Endpoint | None, further: Variables, environ: Variables) -> Proposal:
+    """`further` has the variables of --env, and `environ` those and the shell's."""
+    image = image_reference(args.image) if args.image else old and old.image
+    if not (image or args.write):
+        raise invalid_request("A new endpoint needs the worker's image.", "Pass --image REGISTRY/NAME:TAG.")
+    if old and not old.is_queue and "WORKER_MODE" not in current(environ):
+        environ = environ | {"WORKER_MODE": "http"}
+    requirements = read_requirements(Namespace(**vars(args) | {"image": image}), for_this_machine(environ))
+    kept = _pools_that_stay(args, requirements, old) if old and not requirements.names_its_gpu else []
+    offer = kept[0] if kept else requirements.choice()
+    has_volume = bool(changes.with_flags(old or Endpoint(), args).volumes)
+    plan = changes.planned(requirements, offer, has_volume=has_volume)
+    notes = []
+    if old and kept:
+        unfit = {each.pool.id for each in requirements.offers_on(old, offer.count)} - {each.pool.id for each in kept}
+        pools = tuple(pool for pool in old.pools if pool not in unfit)
+        slices = [card.runpod_id for each in kept for card in each.pool.cards if card.is_slice and offer.count > 1]
+        plan = replace(plan, pools=pools, excluded_cards=(*old.excluded_cards, *slices))
+    if old and set(old.pools) - set(plan.pools) and not requirements.names_its_gpu:
+        left = ", ".join(pool for pool in old.pools if pool not in plan.pools)
+        lack = "serve this load" if states_a_load(args) else "hold this model"
+        notes.append(f"The endpoint leaves {left}, which would not {lack}.")
+    schema = requirements.setup.schema
+    new = changes.with_another_model(old, plan, schema, states_a_load=states_a_load(args)) if old else plan
+    as_typed = {key: text for key, text in further.items() if key in new.env or not is_setting(key, schema)}
+    references = {key: text for key, text in environ.items() if is_reference(text) and is_setting(key, schema)}
+    is_overruled = old and [key for key in plan.env if is_reference(old.env.get(key, "")) and key not in further]
+    notes += [f"{key} stays a reference to RunPod's secret." for key in is_overruled or () if key not in references]
+    new = replace(new, name=name, image=image or "", is_queue=plan.is_queue, env=new.env | references | as_typed)
+    return Proposal(_without(changes.with_flags(new, args), args.unset), requirements, offer, notes)
+
+
+def for_this_machine(environ: Variables) -> Variables:
+    """Where the endpoint's token is one of RunPod's secrets, this machine's own reads the Hub."""
+    return environ | {
+        name: os.environ[name] for name, text in environ.items() if is_reference(text) and name in os.environ
+    }
+
+
+def _pools_that_stay(args: Namespace, requirements: Requirements, old: Endpoint) -> list[Offer]:
+    """The model that the endpoint already runs, or one that cannot be read from here, gets the benefit of the doubt."""
+    offers = [with_enough_workers(offer) for offer in requirements.offers_on(old, args.gpus or old.gpus)]
+    if states_a_load(args):
+        return [] if requirements.too_long else [offer for offer in offers if offer.serves]
+    is_same = current(old.env).get("MODEL_NAME") == requirements.deployment.env["MODEL_NAME"]
+    is_trusted = is_same or not requirements.sees_the_model
+    return [offer for offer in offers if offer.holds_load or (is_trusted and not offer.plan.failure)]
+
+
+def for_changes(args: Namespace, old: Endpoint, further: Variables) -> Proposal:
+    if states_a_load(args):
+        raise invalid_request("A load is planned for a model, and none is named.", "Pass the model, or --max-workers.")
+    new = changes.with_image(old, args.image) if args.image else old
+    new = replace(new, env=new.env | further, gpus=args.gpus or new.gpus)
+    pool = named_pool(args)
+    if pool and not pool.id:
+        raise invalid_request("No pool is known for that GPU.", "Name a pool with --gpu, or pass --live-prices.")
+    if pool:
+        new = replace(new, pools=(pool.id,), excluded_cards=tuple(card.runpod_id for card in pool.excluded))
+    proposal = _checked(args, _without(changes.with_flags(new, args), args.unset), old)
+    absent = [f"The endpoint has no variable {name} to remove." for name in args.unset if name not in old.env]
+    if changes.with_cuda(new, cuda_for(new.image)) != new and new.image != old.image:
+        absent.append(
+            f"The endpoint allows hosts with a CUDA older than {cuda_for(new.image)}, which the image may need."
+        )
+    return replace(proposal, notes=[*absent, *proposal.notes])
+
+
+def for_a_file(args: Namespace, wanted: Endpoint, old: Endpoint | None) -> Proposal:
+    """A file cannot hold a secret, so one that the endpoint has is never lost for the file's lack of it."""
+    old_env = old.env if old else {}
+    secrets = {name: text for name, text in old_env.items() if holds_secret(name, text) and name not in wanted.env}
+    unset = {name: text for name, text in old_env.items() if not text}  # as a form sends them
+    new = _without(replace(wanted, env=unset | secrets | wanted.env), args.unset)
+    if old and "WORKER_MODE" not in current(new.env):  # the image may set it
+        new = replace(new, is_queue=old.is_queue or "WORKER_MODE" in current(old.env))
+    if not (new.is_queue or new.ports):
+        port = current(new.env).get("PORT", str(changes.HTTP_PORT))
+        new = replace(new, ports=(f"{port}/http",), env={"PORT": port, "PORT_HEALTH": port} | new.env)
+    if not (new.is_queue or new.request_count):
+        raise invalid_request("A load balancer scales by its count of requests.", "Add `request_count` to the file.")
+    proposal = _checked(args, new, old)
+    model_gb = proposal.offer.model_gb if proposal.offer else 0
+    settings = worker_settings(for_planning(new.env))
+    new = replace(
+        new,
+        disk_gb=new.disk_gb or changes.disk_gb(model_gb, has_volume=bool(new.volumes)),
+        execution_timeout=new.execution_timeout or changes.execution_timeout_s(settings.request_timeout),
+    )
+    if not (new.min_cuda or new.cuda_versions or (old and not (old.min_cuda or old.cuda_versions))):
+        new = replace(new, min_cuda=proposal.requirements.cuda if proposal.requirements else cuda_for(new.image))
+    notes = [f"The secret in {name} stays; --unset {name} removes it." for name in secrets if name in new.env]
+    commit = proposal.requirements and proposal.requirements.commit
+    if commit and proposal.requirements and not proposal.requirements.deployment.model.revision:
+        notes.append(f"The model is not pinned, so an older file would not bring it back. Add `revision: {commit}`.")
+    return replace(proposal, endpoint=new, notes=[*notes, *proposal.notes])
+
+
+def _without(endpoint: Endpoint, names: list[str]) -> Endpoint:
+    return replace(endpoint, env={name: text for name, text in endpoint.env.items() if name not in names})
+
+
+def _checked(args: Namespace, new: Endpoint, old: Endpoint | None) -> Proposal:
+    """Refuses what would certainly fail, unless the endpoint fails the same check as it stands."""
+    proposal, failure = _plan_of(args, new)
+    if failure is None:
+        return proposal
+    is_enforced = worker_settings(for_planning(new.env)).fit_check == "enforce" or failure.code == Code.INVALID_CONFIG
+    old_failure = _plan_of(args, old)[1] if old else None
+    is_known = old_failure is not None and old_failure.message == failure.message
+    if is_enforced and not is_known and failure.code not in _UNSEEN_FROM_HERE:
+        raise failure
+    return replace(proposal, notes=[f"The plan could not be confirmed. {failure.message}"])
+
+
+def _plan_of(args: Namespace, endpoint: Endpoint) -> tuple[Proposal, Failure | None]:
+    """Plans with the endpoint's own variables. The shell gives only its way to the Hub."""
+    flags = Namespace(**vars(args) | {"model": None, "gpu": None, "gpus": endpoint.gpus, "image": endpoint.image})
+    to_the_hub = {name: text for name, text in os.environ.items() if name.startswith("HF_") and name != "HF_OVERRIDES"}
+    environ = for_this_machine(
+        to_the_hub | {name: text for name, text in endpoint.env.items() if name != "ENGINE_PYTHON"}
+    )
+    if "MODEL_NAME" not in all_variables(for_planning(endpoint.env)):
+        return Proposal(
+            endpoint, notes=["No model is named, so the image or a file on the volume must name one."]
+        ), None
+    try:
+        requirements = read_requirements(flags, environ)
+    except Failure as failure:
+        return Proposal(endpoint), failure
+    offers = requirements.offers_on(endpoint, endpoint.gpus)
+    proposal = Proposal(endpoint, requirements, next(iter(offers), None))
+    for offer in offers:
+        failure_there = offer.plan.failure and advised_plan(offer.setup).failure
+        if failure_there:
+            return proposal, replace(failure_there, message=f"On {offer.pool.id}: {failure_there.message}")
+    return proposal, None
+
+
+def served_name(endpoint: Endpoint) -> str | None:
+    """Returns None where it cannot be known from here."""
+    if is_only_on_a_volume(current(endpoint.env).get("VLLM_CONFIG_FILE", "")):
+        return None
+    with contextlib.suppress(Failure):
+        schema = shipped_schema(images.named_by(endpoint.image) or images.DEFAULT).as_in_image()
+        return read_deployment(for_planning(endpoint.env), schema, baked=False).served_names[0]
+    return None

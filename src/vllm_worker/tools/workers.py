@@ -1,0 +1,66 @@
+"""Why an endpoint's workers do not serve, from their states and logs. Those of an older release say nothing of it."""
+
+import re
+from dataclasses import replace
+
+from vllm_worker.diagnosis.pasted_log import diagnose_log
+from vllm_worker.failures import Code, Failure
+from vllm_worker.tools.runpod_api import Json, RunPodApi
+
+# Docker's own words, which it writes in lower case. Python's errors of HTTP and of the system begin with a capital.
+_PULLS = (
+    (
+        r"manifest unknown|manifest for \S+ not found|(resolve reference|pull image) \S+: .*not found",
+        "The registry has no such image or tag.",
+        "Check the image's name and tag, and that it has been pushed.",
+    ),
+    (
+        r"(^|: )unauthorized\b|pull access denied|denied: |IMAGE_AUTH_ERROR",
+        "The registry refused to give RunPod the image. It is private, or its name is wrong.",
+        "Add a credential under Settings, Container Registry Auth, and pass its name with --registry.",
+    ),
+    (
+        r"exec format error|no matching manifest for linux/amd64",
+        "The image was built for another processor than amd64.",
+        "Build it again with --platform linux/amd64.",
+    ),
+    (
+        r"toomanyrequests",
+        "The registry limits how often the image may be pulled without signing in.",
+        "Add a credential under Settings, Container Registry Auth, and pass its name with --registry.",
+    ),
+)
+
+THROTTLED = Failure(
+    Code.GPU_UNAVAILABLE,
+    "All the endpoint's workers are throttled: RunPod has no free GPU of its pools just now.",
+    "Wait, or give the endpoint more pools. A network volume holds it to one data centre, where GPUs run out sooner.",
+)
+
+
+def of_this_release(workers: list[Json]) -> list[Json]:
+    return [worker for worker in workers if not worker.get("isStale")]
+
+
+def are_all_throttled(workers: list[Json]) -> bool:
+    return {worker["status"] for worker in workers} == {"THROTTLED"}
+
+
+def failed_pull(log: str) -> Failure | None:
+    for pattern, message, fix in _PULLS:
+        if re.search(pattern, log, re.MULTILINE):
+            return Failure(Code.INVALID_CONFIG, message, fix, {"phase": "pull"})
+    return None
+
+
+def cause_in(log: str) -> Failure | None:
+    """A pull that has failed counts only if the worker never came to run."""
+    return diagnose_log(log) or (None if "INFO worker: " in log else failed_pull(log))
+
+
+def first_cause(api: RunPodApi, endpoint: str, workers: list[Json]) -> Failure | None:
+    for worker in sorted(workers, key=lambda worker: worker["status"] != "UNHEALTHY"):
+        failure = None if worker["status"] == "THROTTLED" else cause_in(api.log(endpoint, worker["id"]))
+        if failure:
+            return replace(failure, details=failure.details | {"worker": worker["id"]})
+    return THROTTLED if are_all_throttled(workers) else None

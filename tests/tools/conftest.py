@@ -1,0 +1,74 @@
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+
+from tests.support.models import LLAMA3_70B, LLAMA31_8B
+from tests.support.runpod_api import job_urls, stand_in
+from vllm_worker import cli, logs
+from vllm_worker.tools import deploy, rollout, runpod_api
+
+
+@dataclass
+class Done:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def said(self):
+        """Without the breaks that fit it to the terminal."""
+        return " ".join((self.out + self.err).split())
+
+
+@pytest.fixture
+def api(monkeypatch):
+    with stand_in() as api:
+        for name, value in api.env.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(runpod_api, "_QUIET_LOG_S", 0.2)
+        monkeypatch.setattr(rollout, "_POLL_S", 0.02)
+        yield api
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, own_hub):
+    """Runs in this process, which is ten times as quick. With `waits=False`, no worker needs to answer."""
+
+    def command(*arguments, waits=False, **env):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", os.environ | env)
+            patch.setattr(logs, "configure", lambda: None)
+            patch.setattr(logs, "_secrets", set())
+            if not waits:
+                patch.setattr(deploy, "_check", lambda *_, **__: 0)
+            return Done(cli.main([*map(str, arguments)]), *capsys.readouterr())
+
+    return command
+
+
+def _folder(path, config):
+    path.mkdir()
+    (path / "config.json").write_text(json.dumps(config))
+    return str(path)
+
+
+@pytest.fixture
+def small(tmp_path):
+    return _folder(tmp_path / "small", LLAMA31_8B)
+
+
+@pytest.fixture
+def large(tmp_path):
+    return _folder(tmp_path / "large", LLAMA3_70B)
+
+
+@pytest.fixture
+def prod(api, small):
+    """An endpoint that someone has tuned in the console."""
+    gpu = {"pools": ["ADA_24", "AMPERE_48", "ADA_48_PRO"], "count": 1, "minCudaVersion": "13.0"}
+    env = {"MODEL_NAME": small, "MAX_MODEL_LEN": "8192", "HF_TOKEN": "{{ RUNPOD_SECRET_hf }}", "TEAM": "search"}
+    settings = {"name": "prod", "type": "QUEUE", "image": "example/worker:v0.3.0", "gpu": gpu, "env": env, "disk": 50}
+    scaling = {"workers": {"min": 2, "max": 6, "idleTimeout": 300}, "scaling": {"type": "QUEUE_DELAY", "queueDelay": 2}}
+    return api.add(settings | scaling | {"timeout": 900_000, "flashboot": "OFF"}, job_urls("http://127.0.0.1:1"))

@@ -1,0 +1,52 @@
+"""What `deploy` sends for a new endpoint, and when it sends nothing."""
+
+import io
+import json
+
+import pytest
+
+IMAGE = ("--image", "example/worker:v1")
+SECRET = "a-token-of-no-known-shape"
+
+
+def test_a_dry_run_prints_the_body_and_needs_no_key(command, large, tmp_path):
+    (tmp_path / "chat.jinja").write_text("{{ messages }}")
+    env = {"HF_TOKEN": SECRET, "CUSTOM_CHAT_TEMPLATE": str(tmp_path / "chat.jinja"), "BASE_PATH": "/here"}
+    env["VLLM_EXTRA_ARGS"] = "--api-key open sesame --seed 1"
+    flags = ("--image", "example/worker:v1-cu129", "--gpu", "RTX A6000", "--gpus", "4", "--env", "MINE=a=b")
+    body = json.loads(command("deploy", large, *flags, "--dry-run", **env, RUNPOD_API_KEY="").out)
+    gpu = {"pools": ["AMPERE_48"], "count": 4, "minCudaVersion": "12.9", "excludedTypes": ["NVIDIA A40"]}
+    assert (body["gpu"], body["flashboot"], body["workers"]["min"]) == (gpu, "FLASHBOOT", 0)
+    assert body["env"]["VLLM_EXTRA_ARGS"] == "--api-key *** --seed 1"
+    assert "sesame" not in json.dumps(body)
+    assert 141 < body["disk"] < 200
+    assert body["env"].items() >= {"HF_TOKEN": "***", "CUSTOM_CHAT_TEMPLATE": "{{ messages }}", "MINE": "a=b"}.items()
+    assert not body["env"].keys() & {"BASE_PATH", "ENGINE_PYTHON", "PATH", "HOME"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "said"),
+    [
+        ((), {}, "Nothing was changed"),
+        (("--yes",), {"RUNPOD_API_KEY": "wrong"}, "refused RUNPOD_API_KEY"),
+        (("--yes",), {"RUNPOD_API_KEY": " "}, "is not set"),
+        (("--yes", "--gpu", "4090"), {}, "model_does_not_fit"),
+        (("--yes", "--gpu", "B300"), {}, "--live-prices"),
+        (("--yes", "--input-tokens", "9000"), {}, "ends at 8,192"),
+        (("--yes", "--min-tokens-per-s", "5000"), {}, "No pool serves"),
+        (("--yes", "--volume", "missing"), {}, "HTTP 404"),
+        (("--yes", "--name", "twice"), {}, "Several endpoints"),
+    ],
+)
+def test_nothing_is_made_without_a_yes_and_a_sound_plan(api, command, large, monkeypatch, flags, env, said):
+    for _ in range(2):
+        api.add({"name": "twice", "gpu": {}}, {})
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    done = command("deploy", large, *IMAGE, *flags, **env)
+    assert (done.code, api.changes) == (1, [])
+    assert said in done.said
+
+
+def test_live_prices(api, command, large):
+    plan = json.loads(command("fit", large, "--live-prices", "--json").out)
+    assert (plan["pool"], plan["usd_per_hour"]) == ("AMPERE_24", round(8 * 0.77, 2))
