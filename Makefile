@@ -95,8 +95,11 @@ lock: .venv/installed
 	$(UV) pip compile --quiet --no-header --no-annotate --universal --python-version 3.11 pyproject.toml -o builder/requirements.txt
 	$(UV) pip compile --quiet --no-header --no-annotate --universal --python-version 3.11 --group dev -c builder/requirements.txt -o builder/requirements-dev.txt
 
-# LiteLLM and LangChain pin much, so they get an environment of their own.
+# The clients and the agent frameworks pin much, so each group gets an environment of its own. This needs npm.
 test-clients: setup
 	$(UV) venv --allow-existing --python $(BIN)/python .venv-clients
 	$(UV) pip install --python .venv-clients/bin/python --group clients
+	$(UV) venv --allow-existing --python $(BIN)/python .venv-agents
+	$(UV) pip install --python .venv-agents/bin/python --group agents
+	npm install --prefix .venv-agents --no-audit --no-fund --ignore-scripts ai @ai-sdk/openai zod
 	$(BIN)/pytest -o addopts=--import-mode=importlib tests/clients

@@ -5,13 +5,16 @@
 
 import asyncio
 import contextlib
+import io
 import tempfile
 import time
+from base64 import b64encode
 from pathlib import Path
 
 import aiohttp
 import orjson
 import uvloop
+from PIL import Image
 
 from benchmarks import rig
 
@@ -41,6 +44,16 @@ KINDS = {
     "Properties of a schema": (50, CHAT, with_schema),
     "Prompts": (50, "/v1/completions", lambda size: {"prompt": ["Hi"] * size, "max_tokens": 1}),
 }
+
+
+def hostile_requests():
+    png = io.BytesIO()
+    Image.new("1", (13_000, 13_000)).save(png, "PNG")
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{b64encode(png.getvalue()).decode()}"}}
+    return {
+        "A PNG of 13,000 x 13,000": (CHAT, {"messages": [{"role": "user", "content": [image]}]}),
+        "8 MB of token ids": ("/v1/completions", {"prompt": [12345] * 1_400_000}),
+    }
 
 
 async def measure(session, worker, route, body):
@@ -76,6 +89,8 @@ async def main(model):
                 await measure(session, worker, route, body(1))
                 cells = [await measure(session, worker, route, body(size * times)) for times in (1, 10, 1000)]
                 print(f"| {name} | {' | '.join(cells)} |")
+            for name, (route, body) in hostile_requests().items():
+                print(f"{name}: {await measure(session, worker, route, body)}")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@
 #include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -47,10 +48,25 @@ static int open_file(const char *path, struct fuse_file_info *file) {
   return fd < 0 ? -errno : 0;
 }
 
+// Some virtual machines take idle pages out of the page cache within seconds. Those must not cost a second transfer.
+static size_t new_bytes(int fd, off_t offset, size_t size) {
+  static unsigned char was_read[1 << 28];  // by a hash of the file and the page
+  struct stat status;
+  fstat(fd, &status);
+  size_t bytes = 0;
+  for (off_t at = offset; at < offset + size; at += 4096) {
+    unsigned char *mark = &was_read[(status.st_ino * 2654435761u + at / 4096) % sizeof was_read];
+    bytes += *mark ? 0 : fmin(4096, offset + size - at);
+    *mark = keeps_cache;
+  }
+  return bytes;
+}
+
 static int read_file(const char *path, char *buffer, size_t size, off_t offset, struct fuse_file_info *file) {
   ssize_t bytes = pread(file->fh, buffer, size, offset);
   if (bytes < 0) return -errno;
-  wait_for_transfer(bytes);
+  size_t transferred = new_bytes(file->fh, offset, bytes);
+  if (transferred) wait_for_transfer(transferred);
   return bytes;
 }
 

@@ -51,3 +51,22 @@ with standby():
 print(len(psutil.Process().children()))
 """
     assert run(sys.executable, "-c", script).split() == ["1", "0"]
+
+
+def test_a_standby_that_imports_early_is_used_for_certain(tmp_path):
+    script = """
+import multiprocessing, os, sys
+from vllm_worker.inside.fork import START_METHOD, standby
+
+def child():
+    print("colorsys" in sys.modules, os.environ.get(START_METHOD))
+
+if __name__ == "__main__":
+    with standby(["colorsys", "a_module_that_is_not_there"]):
+        process = multiprocessing.get_context(os.environ[START_METHOD]).Process(target=child)
+        process.start()
+        process.join()
+    print("colorsys" in sys.modules)
+"""
+    (tmp_path / "script.py").write_text(script)
+    assert run(sys.executable, tmp_path / "script.py").splitlines() == ["True None", "False"]

@@ -13,6 +13,7 @@ def test_the_install_lists_the_modules_and_the_touched_parts_of_libraries():
     torch = [(path, ranges) for path, ranges in libraries if path.endswith("libtorch_cpu.so")]
 
     assert any("vllm/v1/engine/__pycache__/async_llm" in path for path, _ in modules)
+    assert any(path.endswith("-info/entry_points.txt") for path, _ in modules)
     touched_bytes = sum(length for _, ranges in torch for _, length in ranges)
     assert 0 < touched_bytes < Path(installation.python.parents[1], torch[0][0]).stat().st_size
 
@@ -23,7 +24,7 @@ def test_what_is_listed_is_read_and_what_has_gone_is_passed_over(tmp_path):
 
     with (tmp_path / "file").open("wb") as file:
         file.truncate(2**24)
-    (tmp_path / "list").write_text(json.dumps([[["/gone", [[0, 0]]], [str(tmp_path / "file"), [[2**20, 2**17]]]]]))
+    (tmp_path / "list").write_text(json.dumps([[["/gone", [[0, 9]]], [str(tmp_path / "file"), [[2**20, 2**17]]]]]))
     assert cached_bytes() == 0
 
     subprocess.run(Installation.find(os.environ).command("read_ahead", str(tmp_path / "list")), check=True)

@@ -85,7 +85,7 @@ def test_tools_and_reasoning_from_the_models_name_alone(endpoint, world):
 
 def test_the_guides(endpoint, world):
     world.script.write_text(json.dumps([CALL, "<think></think>It is 21 degrees in Paris."]))
-    assert run_example(*guide("agent"), endpoint.url).splitlines()[-1] == "It is 21 degrees in Paris."
+    assert run_example(guide("agent")[0], endpoint.url).splitlines()[-1] == "It is 21 degrees in Paris."
     assert run_example(*guide("adapters"), endpoint.url).startswith("acme/support-bot ")
 
 

@@ -356,6 +356,18 @@ def test_metrics_come_through_the_queue_with_vllms_own(endpoint):
     assert re.search(r"KV cache in use: \d+%", run_example(text, endpoint.url))
 
 
+def test_the_guide_to_a_file_of_prompts_goes_on_where_it_stopped(endpoint, tmp_path):
+    rows = [{"id": "done", "prompt": "Hi"}, {"id": "cut", "prompt": "Hi"}, {"id": "long", "prompt": "word " * 3000}]
+    (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "answers.jsonl").write_text('{"id": "done", "answer": "earlier"}\n{"id": "cut", "ans')
+    (text,) = guide("prompts-file")
+
+    run_example(text.replace('"max_tokens": 200', '"max_tokens": 4'), endpoint.url, cwd=tmp_path)
+    earlier, *later = map(json.loads, (tmp_path / "answers.jsonl").read_text().splitlines())
+    assert earlier == {"id": "done", "answer": "earlier"}
+    assert sorted(map(list, map(dict.keys, later))) == [["id", "answer"], ["id", "error"]]
+
+
 def test_one_model_by_its_name(endpoint):
     assert endpoint.openai.models.retrieve(SMOLLM2).id == SMOLLM2
     assert endpoint.http.get("/v1/models").json()["data"][0]["id"] == SMOLLM2

@@ -12,10 +12,12 @@ from tests.support.processes import cli
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
 from vllm_worker.plan.hardware import find_hardware
-from vllm_worker.startup.compile_cache import CompileCache, cache_for
+from vllm_worker.plan.verdict import make_plan
+from vllm_worker.startup.compile_cache import CompileCache, cache_for, cache_of_plan, with_stored_cache
 from vllm_worker.startup.preflight import Prepared
 
 GRAPH = "torch_compile_cache/key/graph.py"
+OF_COMPILERS = ("TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "CUDA_CACHE_PATH")
 
 
 @pytest.fixture
@@ -82,12 +84,12 @@ def test_the_draft_of_a_worker_that_was_killed_is_removed(new_worker):
 def test_every_compilers_cache_travels_with_its_times(new_worker):
     first = new_worker()
     places = first.variables({})
-    for variable in ("TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE"):
+    for variable in OF_COMPILERS:
         write_files(Path(places[variable]), {"key/kernel": b"built", "key/tmp.pid_1/kernel": b"half"})
         os.utime(Path(places[variable], "key/kernel"), (10**9, 10**9))
     first.publish()
     second = new_worker()
-    for variable in ("TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE"):
+    for variable in OF_COMPILERS:
         (file,) = Path(second.variables({})[variable], "key").iterdir()
         assert (file.read_bytes(), file.stat().st_mtime) == (b"built", 10**9)
     assert "TRITON_CACHE_DIR" not in second.variables({"TRITON_CACHE_DIR": "/mine"})
@@ -114,3 +116,18 @@ def test_an_archive_of_format_1_is_found_though_the_worker_now_chooses_a_tool_pa
     cache = replace(cache_for(Prepared(deployment, setup, None, options, "")), root=tmp_path / "disk")
     cache.restore(tmp_path / "modelinfos")
     assert (cache.root / GRAPH).read_bytes() == b"compiled"
+
+
+def test_auto_compiles_only_where_a_cache_is_stored_and_with_that_caches_graphs(tmp_path, volume):
+    setup = setup_for(tmp_path, TINY, 0.1, find_hardware("A40", 1), replace(WITHOUT_ENGINE, version="0.32.0"))
+    deployment = read_deployment({"MODEL_NAME": "org/model", "BASE_PATH": str(volume)}, WITHOUT_ENGINE)
+
+    def compilation_with_a_cache_of(options):
+        compile_and_publish(replace(cache_of_plan(deployment, setup, options), root=tmp_path / "disk"))
+        return make_plan(with_stored_cache(deployment, setup, {})).options.get("compilation_config")
+
+    fast = make_plan(setup).options
+    throughput = make_plan(replace(setup, start_mode="throughput")).options
+    assert compilation_with_a_cache_of(fast)["mode"] == 0
+    assert compilation_with_a_cache_of({"max_model_len": -1}) is None  # as formats 1 and 2 have it
+    assert compilation_with_a_cache_of(throughput) == throughput["compilation_config"]

@@ -127,3 +127,19 @@ def test_diagnose_passes_over_stale_workers(api, command):
 def test_the_hubs_refusal_is_not_taken_for_a_registrys(command, tmp_path):
     (tmp_path / "log").write_text("INFO: a caller got 401 Unauthorized\nOSError: [Errno 8] Exec format error?")
     assert "image" not in command("diagnose", tmp_path / "log").out
+
+
+def test_smoke_waits_for_a_cold_load_balancer_and_asks_again_after_a_hiccup(command, monkeypatch):
+    statuses = {"/health": [400, 502], "/openai/v1/models": [502]}
+
+    async def handle(request):
+        if statuses.get(request.path):
+            return web.Response(status=statuses[request.path].pop(0), text="no workers available")
+        if request.path == "/openai/v1/completions":
+            return web.Response(text='data: {"choices": [{"index": 0, "text": "a"}]}\n\ndata: [DONE]\n\n')
+        return web.json_response(listing("m") | {"choices": [{"text": "a"}]})
+
+    monkeypatch.setattr(smoke, "_PAUSES_S", (0, 0, 0))
+    with in_thread(serving(handle)) as url:
+        done = command("smoke", url)
+    assert (done.code, done.out.count("no worker is up yet")) == (0, 2)

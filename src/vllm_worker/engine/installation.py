@@ -16,7 +16,6 @@ from vllm_worker import __version__
 from vllm_worker.config.front_end import SWITCHES, is_on
 from vllm_worker.config.schema import Schema, parse_schema
 from vllm_worker.config.values import tidy
-from vllm_worker.engine.protocol import FILES_OF_A_START
 from vllm_worker.failures import Code, Failure, quoted
 
 LAUNCHER = Path(__file__).parents[1] / "inside" / "launch.py"
@@ -91,7 +90,7 @@ class Installation:
 
     @property
     def files_of_a_start(self) -> Path:
-        return self.home / FILES_OF_A_START
+        return self.home / "files-of-a-start.json"
 
     @property
     def _installed_schema(self) -> Path:
@@ -104,7 +103,7 @@ class Installation:
         return cache_home() / "schemas" / f"{__version__}-{key}.json"
 
     def describe(self, *, fill_registry_cache: bool = False) -> Schema:
-        """Imports vLLM, so it takes a while. Needs no GPU. An install also fills the registry cache."""
+        """Imports vLLM, and needs no GPU. An install also fills the registry cache, and lists what a start reads."""
         path = self._installed_schema if fill_registry_cache else self._later_schema
         path.parent.mkdir(parents=True, exist_ok=True)
         command = self.command("describe", str(path), "yes" if fill_registry_cache else "")
@@ -116,6 +115,10 @@ class Installation:
             cause = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
             fix = "Run vllm-worker install-engine, or set ENGINE_PYTHON to an interpreter with vLLM 0.32 or later."
             raise Failure(Code.INVALID_CONFIG, f"{self.python} cannot run vLLM: {quoted(cause, 300)}.", fix)
+        if fill_registry_cache:  # without the list, a start is only slower
+            subprocess.run(
+                self.command("read_ahead", str(self.files_of_a_start), "record"), env=env, capture_output=True
+            )
         dump = json.loads(path.read_text())
         dump["package_folders"] = [folder for folder in dump["package_folders"] if Path(folder) not in _python_path()]
         dump["packages"] = _packages_in(dump["package_folders"])

@@ -21,8 +21,6 @@ MAX_PROMPTS_VARIABLE = "WORKER_MAX_PROMPTS"
 GRAMMAR_MS_VARIABLE = "WORKER_GRAMMAR_MS_PER_TOKEN"
 MODEL_NAME_VARIABLE = "WORKER_MODEL_NAME"
 
-FILES_OF_A_START = "files-of-a-start.json"  # beside the schema
-
 OWN_HEADER = "x-workers-own"  # such a request passes by the operator's middleware
 
 # The feature `pacing`. Each header gives the least seconds between two sends.

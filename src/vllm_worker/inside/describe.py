@@ -22,8 +22,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 
 from vllm_worker.config.features import FEATURES
 from vllm_worker.engine import protocol
-from vllm_worker.inside import core, features, read_ahead
-from vllm_worker.inside.cuda_start import GPU_MODULES
+from vllm_worker.inside import core, features
 
 _FIELD_TYPES = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 _KIND_BY_PARSER = {"int": "int", "float": "float", "human_readable_int": "int", "human_readable_int_or_auto": "int"}
@@ -65,8 +64,6 @@ def main(schema_path: str, fill_registry_cache: str = "") -> None:
             gaps.append(f"The {what} cannot be read: {error}.")
             return otherwise
 
-    if fill_registry_cache:  # as an install does, and before the rest of this imports what no start needs
-        read("files of a start", lambda: _record_files(Path(schema_path).with_name(protocol.FILES_OF_A_START)))
     description = {
         "version": vllm.__version__,
         "device": "cuda" if torch.version.cuda else "cpu",
@@ -148,13 +145,6 @@ def _reasoning_tokens() -> dict[str, list[str]]:
                 blank = parser.__new__(parser)
                 tokens[name] = [blank.start_token, blank.end_token]
     return tokens
-
-
-def _record_files(list_path: Path) -> None:
-    for name in ("vllm.v1.engine.async_llm", *(GPU_MODULES if features.is_cuda_build() else ())):
-        with contextlib.suppress(Exception):  # it needs a driver, which a build lacks
-            importlib.import_module(name)
-    read_ahead.record(list_path)
 
 
 def _fill_registry_cache() -> None:

@@ -2,8 +2,12 @@
 
 The code of some models, such as Qwen3.5, initialises CUDA as it is imported. vLLM then cannot fork, and spawns an
 interpreter that imports everything again. A standby, which was forked before that, runs what that interpreter would.
+
+On one GPU the standby always becomes EngineCore. So it can import FlashInfer, which also initialises CUDA, on a core of
+its own while the engine process loads the tokenizer.
 """
 
+import argparse
 import contextlib
 import ctypes
 import fcntl
@@ -28,13 +32,26 @@ _SPAWN = Hook("multiprocessing.util", "spawnv_passfds", ("path", "args", "passfd
 _OF_A_SPAWN = "--multiprocessing-fork"
 _MOST_FDS = 250  # that one message can carry
 _CUDA_ERROR_NOT_INITIALIZED = 3
+_OF_EVERY_ENGINE_CORE = ("vllm.v1.attention.backends.flashinfer",)  # vLLM imports each back end to choose one
 
 
 class Fork(Feature):
     hooks = (_SPAWN,)
 
+    _uses_the_first_gpu_alone = False
+
+    def configure(self, args: argparse.Namespace) -> None:
+        sizes = [value for name, value in vars(args).items() if name.endswith("_parallel_size")]
+        is_placed = any(
+            getattr(args, name, None) for name in ("device_ids", "numa_bind", "distributed_executor_backend")
+        )
+        self._uses_the_first_gpu_alone = set(sizes) <= {1, None} and not is_placed
+
     def while_starting(self) -> contextlib.AbstractContextManager[object]:
-        return standby() if features.is_cuda_build() else contextlib.nullcontext()
+        if not features.is_cuda_build():
+            return contextlib.nullcontext()
+        is_ours_to_choose = START_METHOD not in os.environ
+        return standby(_OF_EVERY_ENGINE_CORE if self._uses_the_first_gpu_alone and is_ours_to_choose else ())
 
 
 def import_vllm(wanted: Collection[str]) -> bool:
@@ -67,7 +84,7 @@ def _cuda_was_touched() -> bool:
 
 
 @contextlib.contextmanager
-def standby() -> Iterator[None]:
+def standby(early_imports: Sequence[str] = ()) -> Iterator[None]:
     """Enter it before there are threads. The first process that is spawned inside is the standby."""
     if os.environ.get(START_METHOD) == "spawn":  # on purpose
         yield
@@ -76,8 +93,10 @@ def standby() -> Iterator[None]:
     pid = os.fork()
     if pid == 0:
         ours.close()
-        _stand_by(theirs)
+        _stand_by(theirs, early_imports)
     theirs.close()
+    if early_imports:
+        os.environ[START_METHOD] = "spawn"  # as vllm serve has it
     idle = [pid]
     parent = os.getpid()
     spawn = _SPAWN.get()
@@ -99,9 +118,12 @@ def standby() -> Iterator[None]:
         lifetime.dismiss(idle)
 
 
-def _stand_by(channel: socket.socket) -> NoReturn:
+def _stand_by(channel: socket.socket, early_imports: Sequence[str]) -> NoReturn:
     exit_code = 1
     try:
+        for name in early_imports:
+            with contextlib.suppress(Exception):  # vLLM meets the same error if it needs the module
+                importlib.import_module(name)
         with channel, channel.makefile("rb") as rest:
             received = socket.recv_fds(channel, 1, _MOST_FDS)[1]
             order = json.loads(rest.read() or "null")
@@ -109,7 +131,7 @@ def _stand_by(channel: socket.socket) -> NoReturn:
             _renumber(received, order["fds"])
             os.environ.clear()
             os.environ.update(order["env"])
-            os.environ.pop(START_METHOD, None)  # CUDA is untouched here, so the model's workers can be forked
+            os.environ.pop(START_METHOD, None)  # with several GPUs, CUDA is untouched here and workers can fork
             sys.argv = ["-c", _OF_A_SPAWN]
             exec(order["code"], {})  # as `python -c` would
     except SystemExit as leaving:

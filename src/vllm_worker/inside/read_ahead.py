@@ -5,9 +5,11 @@ image lately, each of those waits for the disk. The list is made when the engine
 """
 
 import contextlib
+import importlib
 import json
 import mmap
 import os
+import pkgutil
 import re
 import sys
 import threading
@@ -20,13 +22,24 @@ Ranges = list[tuple[int, int]]  # each is an offset and a length
 Entry = tuple[str, Ranges]  # with no range, only its metadata is needed
 
 _READERS = 8  # for each list
-_PIECE_BYTES = 2**19  # the kernel caps one request to read ahead
+_PIECE_BYTES = 2**20
 _GAP_BYTES = 2**17  # reading through a gap of this size costs less than another request
-_WHOLE = [(0, 0)]
+_LARGE_BYTES = 2**24
+# What a start imports after the core and the GPU's worker.
+_LATE_MODULES = (
+    "vllm.v1.engine.async_llm",
+    "cutlass.cute",
+    "flashinfer",
+    "vllm.entrypoints.openai.responses.api_router",
+)
+_LATE_FOLDERS = ("v1", "entrypoints", "model_executor/layers", "model_executor/warmup", "distributed", "renderers")
 
 
-def main(list_path: str) -> None:
+def main(list_path: str, record: str = "") -> None:
     lifetime.die_with_parent()
+    if record:
+        _record(Path(list_path))
+        return
     for entries in json.loads(Path(list_path).read_bytes()):
         pieces = iter([(path, piece) for path, ranges in entries for piece in ranges or [None]])
         for _ in range(_READERS):
@@ -34,36 +47,56 @@ def main(list_path: str) -> None:
 
 
 def _read(pieces: Iterator[tuple[str, tuple[int, int] | None]]) -> None:
+    nowhere = os.open(os.devnull, os.O_WRONLY)
     for name, piece in pieces:
+        path = os.path.join(sys.prefix, name)  # noqa: PTH118, as pathlib would take a second of CPU in all
         with contextlib.suppress(OSError):
-            path = Path(sys.prefix, name)
             if piece is None:
-                path.stat()
+                os.stat(path)  # noqa: PTH116
                 continue
-            with path.open("rb", buffering=0) as file:
-                offset, length = piece
-                os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_WILLNEED)
-                # Waiting for its end keeps the requests in order, so that none that is needed now queues behind all.
-                os.pread(file.fileno(), 1, offset + max(0, length - 1))
+            with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # or the kernel reads on past the piece
+                os.sendfile(nowhere, file.fileno(), *piece)
 
 
-def record(list_path: Path) -> None:
-    """Lists what this process has imported, and the parts of its libraries that it has touched."""
-    lists = [[(_portable(path), ranges) for path, ranges in entries] for entries in (_libraries(), _modules())]
+def _record(list_path: Path) -> None:
+    """Imports what a start does, and lists the files that it opened and the parts of libraries that it touched."""
+    opened: dict[str, None] = {}
+
+    def watch(event: str, arguments: tuple[object, ...]) -> None:
+        if event == "open" and isinstance(arguments[0], str | Path):
+            opened[str(arguments[0])] = None
+
+    sys.addaudithook(watch)
+    importlib.import_module("vllm_worker.inside.core")
+    for name in (*importlib.import_module("vllm_worker.inside.cuda_start").GPU_MODULES, *_LATE_MODULES):
+        with contextlib.suppress(Exception):  # it needs a driver, which a build lacks, or is not in this build
+            importlib.import_module(name)
+    with contextlib.suppress(Exception):
+        pkgutil.resolve_name("triton.runtime.cache:triton_key")()  # it hashes all of Triton before the first kernel
+
+    vllm = Path(importlib.import_module("vllm").__path__[0])
+    for folder in _LATE_FOLDERS:
+        opened |= dict.fromkeys(map(str, vllm.glob(f"{folder}/**/*.pyc")))
+
+    prefix = f"{Path(sys.prefix).resolve()}/"
+    files = list(_files(list(opened), prefix))
+    small = [(path, ranges) for path, ranges in files if len(ranges) * _PIECE_BYTES <= _LARGE_BYTES]
+    large = [(path, ranges) for path, ranges in files if len(ranges) * _PIECE_BYTES > _LARGE_BYTES]
+    lists = [
+        [(path.removeprefix(prefix), ranges) for path, ranges in each] for each in ([*_libraries(), *large], small)
+    ]
     list_path.write_text(json.dumps(lists))
 
 
-def _portable(path: str) -> str:
-    return path.removeprefix(f"{sys.prefix}/")
-
-
-def _modules() -> Iterator[Entry]:
-    for folder in map(Path, sys.path):
-        yield from ((str(file), _WHOLE) for file in folder.glob("*-info/entry_points.txt"))
-    for module in list(sys.modules.values()):
-        spec = object.__getattribute__(module, "__dict__").get("__spec__") if module else None  # lazy ones stay asleep
-        if spec and spec.has_location and spec.cached:
-            yield from ((spec.origin, []), (spec.cached, _WHOLE))
+def _files(names: list[str], prefix: str) -> Iterator[Entry]:
+    for name in names:
+        path = Path(name).resolve()
+        if str(path).startswith((prefix, sys.base_prefix)) and path.is_file():
+            if path.parent.name == "__pycache__":  # Python first looks at the source's time
+                yield str(path.parents[1] / f"{path.name.partition('.')[0]}.py"), []
+            size = path.stat().st_size
+            yield str(path), [(start, min(_PIECE_BYTES, size - start)) for start in range(0, size, _PIECE_BYTES)]
 
 
 def _libraries() -> Iterator[Entry]:

@@ -1,4 +1,4 @@
-"""How fast a worker serves a load, from what each step reads, computes and sends. docs/fit.md gives the evidence."""
+"""How fast a worker serves a load, from what each step reads, computes and sends. docs/internals/ has the evidence."""
 
 import re
 from dataclasses import dataclass

@@ -1,0 +1,71 @@
+"""The guides' commands, run as they stand against the stand-in for RunPod's API."""
+
+import copy
+import shlex
+
+import pytest
+
+from tests.support import ROOT
+from tests.support.hub import COMMIT, Repo
+from tests.support.manual import blocks
+from tests.support.models import llama, repo_files, safetensors_header
+from tests.support.processes import run
+from vllm_worker.tools import endpoint_file
+
+QWEN3_8B = llama(36, 4096, 12288, 32, 8, 151936, 40960)
+QWEN3_8B_PARAMETERS = 8_190_735_360
+
+
+@pytest.fixture(autouse=True)
+def qwen(hub, tmp_path, monkeypatch):
+    header, size = safetensors_header({"model.weight": ("BF16", [QWEN3_8B_PARAMETERS])})
+    files = repo_files(QWEN3_8B, **{"model.safetensors": header})
+    hub.repos["Qwen/Qwen3-8B"] = Repo(files, sizes={"model.safetensors": len(header) + size})
+    monkeypatch.chdir(tmp_path)
+
+
+def run_lines(command, text):
+    for words in map(shlex.split, text.splitlines()):
+        if words[0] == "vllm-worker":
+            done = command(*words[1:])
+            assert done.code == 0, done.said
+        else:
+            run(*words)
+
+
+def test_cold_starts(command):
+    ((line, shown),) = (text.split("\n", 1) for text in blocks("docs/guides/cold-starts.md", "console"))
+    assert shown in command(*line.split()[2:]).out
+
+
+def test_upgrading(api, prod, command):
+    write, upgrade, roll_back, check, rotate = blocks("docs/guides/upgrading.md", "sh")
+    before = copy.deepcopy(prod)
+    run_lines(command, write + upgrade)
+    assert prod == before | {"image": "example/worker:v0.4.0"}
+    run_lines(command, roll_back + check)
+    assert prod == before
+    run_lines(command, rotate)
+    assert prod["env"] == before["env"] | {"HF_TOKEN": "{{ RUNPOD_SECRET_hf2 }}"}
+
+
+def test_the_load_balancer(api, command):
+    (line,) = blocks("docs/guides/load-balancer.md", "sh")
+    run_lines(command, f"{line.strip()} --yes --max-workers 0")
+    (made,) = api.endpoints
+    assert (made["type"], made["ports"], made["env"]["PORT_HEALTH"]) == ("LOAD_BALANCER", ["80/http"], "80")
+    assert made["scaling"]["requestCount"] > 1
+
+    run_lines(command, "vllm-worker deploy Qwen/Qwen3-8B --name chat --yes --env SEED=1")
+    assert made["env"].items() >= {"WORKER_MODE": "http", "SEED": "1"}.items()
+
+
+def test_the_manuals_file_and_its_keys(api, command, tmp_path):
+    (text,) = blocks("docs/deploying.md", "yaml")
+    (tmp_path / "endpoint.yaml").write_text(text.replace("COMMIT", COMMIT).replace("max_workers: 3", "max_workers: 0"))
+    run_lines(command, "vllm-worker deploy --file endpoint.yaml --yes\nvllm-worker deploy --file endpoint.yaml --diff")
+    (made,) = api.endpoints
+    assert (made["registry"], made["gpu"]["pools"], made["disk"]) == ("6n2k", ["ADA_24", "AMPERE_48"], 39)
+
+    page = (ROOT / "docs/deploying.md").read_text()
+    assert [key for key in (*endpoint_file._SINGLE, *endpoint_file._LISTED) if f"`{key}`" not in page] == []
