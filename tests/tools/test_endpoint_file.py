@@ -116,3 +116,14 @@ def test_a_file_is_checked_against_each_of_its_pools(api, large, command, tmp_pa
     assert "On ADA_24:" in command("deploy", "--file", file, "--yes").err
     assert "cannot go with --file" in command("deploy", "--file", file, "--min-workers", "0").err
     assert api.changes == []
+
+
+def test_a_model_that_cannot_be_read_here_is_deployed_only_if_a_worker_may_read_it(api, hub, command, tmp_path):
+    hub.repos["org/gated"] = Repo(repo_files(LLAMA31_8B), gated=True)
+    file = tmp_path / "endpoint.yaml"
+    file.write_text("name: a\nimage: b\nmodel: org/gated\npools: ADA_24\nmax_workers: 0\n")
+    assert "model_gated" in command("deploy", "--file", file, "--yes").err
+
+    file.write_text(file.read_text() + "disk_gb: 40\nenv:\n  HF_TOKEN: {{ RUNPOD_SECRET_hf }}\n")
+    assert "could not be confirmed" in command("deploy", "--file", file, "--yes").said
+    assert len(api.endpoints) == 1

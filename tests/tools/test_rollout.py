@@ -1,6 +1,7 @@
 """`deploy` succeeds only when a worker of the new release answers. The workers here are scripts."""
 
 import contextlib
+import threading
 
 import pytest
 from aiohttp import web
@@ -143,3 +144,15 @@ def test_smoke_waits_for_a_cold_load_balancer_and_asks_again_after_a_hiccup(comm
     with in_thread(serving(handle)) as url:
         done = command("smoke", url)
     assert (done.code, done.out.count("no worker is up yet")) == (0, 2)
+
+
+def test_a_check_that_an_old_worker_may_have_failed_is_made_again_without_it(api, replies, small, command, monkeypatch):
+    async def fails_while_it_is_up(*_):
+        if OLD not in api.workers:
+            return smoke.TEXT
+        threading.Timer(0.5, api.workers.remove, [OLD]).start()
+
+    monkeypatch.setattr(deploy, "smoke", fails_while_it_is_up)
+    api.workers += [OLD, worker("new")]
+    replies.append(job("new", small))
+    assert command(*UPDATE, waits=True).code == 0

@@ -91,6 +91,7 @@ def test_a_load_adds_workers_and_takes_none_away(api, prod, small, command):
         (("--registry", "gitlab"), "The account has: GitHub."),
         (("--volume", "small"), "has 10 GB, but the model takes 16.1 GB"),
         (("--env", "VLLM_CONFIG_FILE=missing.yaml"), "No such file"),
+        (("--env", "VLLM_CONFIG_FILE=/no/such.yaml"), "No such file"),
         (("--name", "prd", *IMAGE), "no endpoint 'prd'"),
     ],
 )

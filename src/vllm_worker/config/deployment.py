@@ -46,6 +46,11 @@ class Deployment:
     notes: list[str]
     reasoning_tokens: dict[str, list[str]] = field(default_factory=dict)  # of the parsers that it may get
 
+    @property
+    def references(self) -> list[Reference]:
+        named = [self.model, self.tokenizer, self.draft, *(adapter.reference for adapter in self.adapters)]
+        return [reference for reference in named if reference]
+
 
 def worker_settings(environ: Mapping[str, str], schema: Schema | None = None) -> Settings:
     """Reads the settings even where read_deployment would refuse them: the worker needs them to report it."""

@@ -60,6 +60,7 @@ def _jobs_taken_unasked(offer: Offer) -> int:
 def _variables(requirements: Requirements, offer: Offer) -> Variables:
     deployment = requirements.deployment
     given = {name: text for name, text in deployment.env.items() if is_setting(name, offer.setup.schema)}
+    given.pop("VLLM_CONFIG_FILE", None)  # its content is among the others
     if Parallel.of(deployment.options).gpus != offer.count:  # the plan spreads the model over all of them
         given = {name: text for name, text in given.items() if name.lower() not in (*SIZE_OPTIONS, "use_all_gpus")}
     if "chat_template" in deployment.options:  # a file of this machine travels as text
@@ -73,10 +74,19 @@ def _variables(requirements: Requirements, offer: Offer) -> Variables:
     return dict(sorted((chosen | given | requirements.unread_settings).items()))
 
 
+def on_the_old_pools(plan: Endpoint, old: Endpoint, tried: list[Offer], staying: list[Offer]) -> Endpoint:
+    """A pool that is not known here has not been tried, and stays too."""
+    unfit = {offer.pool.id for offer in tried} - {offer.pool.id for offer in staying}
+    slices = [card.runpod_id for offer in staying for card in offer.pool.cards if card.is_slice and plan.gpus > 1]
+    of_unfit_pools = {card.runpod_id for offer in tried if offer.pool.id in unfit for card in offer.pool.excluded}
+    excluded = tuple(card for card in (*old.excluded_cards, *slices) if card not in of_unfit_pools)
+    return replace(plan, pools=tuple(pool for pool in old.pools if pool not in unfit), excluded_cards=excluded)
+
+
 def with_another_model(old: Endpoint, plan: Endpoint, schema: Schema, *, states_a_load: bool) -> Endpoint:
     """The plan replaces the worker's settings and the GPUs. A load can add workers, but never takes one away."""
     kept = {name: text for name, text in old.env.items() if is_secret_name(name) or not is_setting(name, schema)}
-    references = {name: text for name, text in old.env.items() if is_reference(text)}
+    references = {name: text for name, text in old.env.items() if is_reference(text) and name != "MODEL_NAME"}
     env = kept | plan.env | references
     if old.env.get("RUNPOD_INIT_TIMEOUT", "").isdecimal():
         env["RUNPOD_INIT_TIMEOUT"] = max(old.env["RUNPOD_INIT_TIMEOUT"], env["RUNPOD_INIT_TIMEOUT"], key=int)

@@ -82,7 +82,8 @@ def run(args: Namespace) -> int:
     args.unset = [spelled(unquote(name)) for name in args.unset]
     _refuse_flags_beside_a_file(args)
     request = _Request(args)
-    if (args.dry_run or args.write) and not request.changes_only:  # these need no key
+    is_whole = args.file or args.image  # with no image, the command leans on an endpoint that exists
+    if (args.write or (args.dry_run and is_whole)) and not request.changes_only:  # these need no key
         return _only_print(args, request.proposal(None), None)
     with RunPodApi() as api:
         existing = api.endpoint_named(request.name)
@@ -184,14 +185,8 @@ def _check_token(found: Proposal, old: Endpoint | None) -> None:
     had_none = old and "HF_TOKEN" not in current(old.env) and proposal.served_name(old) == proposal.served_name(new)
     if had_none:  # so it has its own way to the model, such as a cached copy
         return
-    parts = (
-        deployment.model,
-        deployment.tokenizer,
-        deployment.draft,
-        *(each.reference for each in deployment.adapters),
-    )
-    for part in parts:
-        if part and not (part.is_path or part.in_object_store) and needs_a_token(part):
+    for part in deployment.references:
+        if not (part.is_path or part.in_object_store) and needs_a_token(part):
             fix = (
                 "Make a secret in RunPod's console and set HF_TOKEN to '{{ RUNPOD_SECRET_its_name }}', or pass "
                 '--env HF_TOKEN="$(hf auth token)". If the workers have a copy already, set FIT_CHECK=warn.'
@@ -245,14 +240,19 @@ def _check(api: RunPodApi, made: Json, endpoint: Endpoint, timeout_s: float | No
         headers["x-api-key"] = own_keys[0]
     model = proposal.served_name(endpoint)
     print("Waiting for a worker of this release to answer, which pays for one start.", flush=True)
-    try:
-        with httpx2.Client(base_url=url, headers=headers) as client:
-            Rollout(api, made["id"], client, is_queue=endpoint.is_queue).wait(model, timeout_s)
-    except Failure:
-        way_back = " To go back, deploy the values marked - above, or the old file." if was_changed else ""
-        print(f"The endpoint {made['id']} has these settings, but does not work with them.{way_back}", flush=True)
-        raise
+    with httpx2.Client(base_url=url, headers=headers) as client:
+        rollout = Rollout(api, made["id"], client, is_queue=endpoint.is_queue)
+        try:
+            rollout.wait(model, timeout_s)
+        except Failure:
+            way_back = " To go back, deploy the values marked - above, or the old file." if was_changed else ""
+            print(
+                f"The endpoint {made['id']} has these settings, but has not answered with them.{way_back}", flush=True
+            )
+            raise
     sample = asyncio.run(smoke(url, headers, timeout_s))
+    if sample is None and rollout.outlast_the_old_workers(timeout_s):  # one of them may have failed the check
+        sample = asyncio.run(smoke(url, headers, timeout_s))
     if sample is None:
         print(f"The endpoint exists, but does not work yet. Try: vllm-worker diagnose --endpoint {made['id']}")
         return 1

@@ -104,8 +104,7 @@ class Requirements:
         is_guessed = self.sees_the_model and self.setup.metadata.checkpoint.weights.guessed
         notes = [self.image_note, self.too_long, guess if is_guessed else None]
         deployment = self.deployment
-        parts = [deployment.model, deployment.tokenizer, deployment.draft, *(a.reference for a in deployment.adapters)]
-        paths = [*(part.name for part in parts if part), self.unread_settings.get("VLLM_CONFIG_FILE", "")]
+        paths = [*(part.name for part in deployment.references), self.unread_settings.get("VLLM_CONFIG_FILE", "")]
         notes += [
             f"{path} is not on this machine, so it is not checked." for path in paths if is_only_on_a_volume(path)
         ]

@@ -17,9 +17,6 @@ from vllm_worker.tools.planning import Requirements, cuda_for, named_pool, read_
 from vllm_worker.tools.ranking import Offer, with_enough_workers
 from vllm_worker.tools.variables import Variables, current, for_planning, holds_secret, is_reference, is_setting
 
-# What this machine cannot find out, though a worker may: it has the endpoint's token, its volume and its network.
-_UNSEEN_FROM_HERE = (Code.MODEL_GATED, Code.MODEL_NOT_FOUND, Code.DOWNLOAD_FAILED)
-
 
 @dataclass(frozen=True)
 class Proposal:
@@ -31,45 +28,59 @@ class Proposal:
 
 def for_a_model(args: Namespace, name: str, old: Endpoint | None, further: Variables, environ: Variables) -> Proposal:
     """`further` has the variables of --env, and `environ` those and the shell's."""
-    image = image_reference(args.image) if args.image else old and old.image
+    image = image_reference(args.image) if args.image else (old or Endpoint()).image
     if not (image or args.write):
         raise invalid_request("A new endpoint needs the worker's image.", "Pass --image REGISTRY/NAME:TAG.")
-    if old and not old.is_queue and "WORKER_MODE" not in current(environ):
-        environ = environ | {"WORKER_MODE": "http"}
-    requirements = read_requirements(Namespace(**vars(args) | {"image": image}), for_this_machine(environ))
-    kept = _pools_that_stay(args, requirements, old) if old and not requirements.names_its_gpu else []
-    offer = kept[0] if kept else requirements.choice()
+    requirements = _requirements(Namespace(**vars(args) | {"image": image}), environ, old)
+    schema = requirements.setup.schema
+    staying = _pools_that_stay(args, requirements, old) if old else []
+    offer = staying[0] if staying else requirements.choice()
     has_volume = bool(changes.with_flags(old or Endpoint(), args).volumes)
     plan = changes.planned(requirements, offer, has_volume=has_volume)
-    notes = []
-    if old and kept:
-        unfit = {each.pool.id for each in requirements.offers_on(old, offer.count)} - {each.pool.id for each in kept}
-        pools = tuple(pool for pool in old.pools if pool not in unfit)
-        slices = [card.runpod_id for each in kept for card in each.pool.cards if card.is_slice and offer.count > 1]
-        plan = replace(plan, pools=pools, excluded_cards=(*old.excluded_cards, *slices))
-    if old and set(old.pools) - set(plan.pools) and not requirements.names_its_gpu:
-        left = ", ".join(pool for pool in old.pools if pool not in plan.pools)
-        lack = "serve this load" if states_a_load(args) else "hold this model"
-        notes.append(f"The endpoint leaves {left}, which would not {lack}.")
-    schema = requirements.setup.schema
+    if old and staying:
+        plan = changes.on_the_old_pools(plan, old, requirements.offers_on(old, offer.count), staying)
     new = changes.with_another_model(old, plan, schema, states_a_load=states_a_load(args)) if old else plan
-    as_typed = {key: text for key, text in further.items() if key in new.env or not is_setting(key, schema)}
+
     references = {key: text for key, text in environ.items() if is_reference(text) and is_setting(key, schema)}
-    is_overruled = old and [key for key in plan.env if is_reference(old.env.get(key, "")) and key not in further]
-    notes += [f"{key} stays a reference to RunPod's secret." for key in is_overruled or () if key not in references]
-    new = replace(new, name=name, image=image or "", is_queue=plan.is_queue, env=new.env | references | as_typed)
+    typed = references | {key: text for key, text in further.items() if key in new.env or not is_setting(key, schema)}
+    overruled = [key for key in plan.env if is_reference(new.env[key]) and key not in typed]
+    notes = [f"{key} stays a reference to RunPod's secret." for key in overruled]
+    left = [pool for pool in (old or new).pools if pool not in new.pools]
+    if left and not requirements.names_its_gpu:
+        lack = "serve this load" if states_a_load(args) else "hold this model"
+        notes.append(f"The endpoint leaves {', '.join(left)}, which would not {lack}.")
+    new = replace(new, name=name, image=image, is_queue=plan.is_queue, env=new.env | typed)
     return Proposal(_without(changes.with_flags(new, args), args.unset), requirements, offer, notes)
 
 
-def for_this_machine(environ: Variables) -> Variables:
+def _requirements(args: Namespace, environ: Variables, old: Endpoint | None) -> Requirements:
+    """An update keeps the endpoint's type and its token, so the plan is made with them."""
+    inherited = {} if old is None or old.is_queue else {"WORKER_MODE": "http"}
+    if old and holds_secret("HF_TOKEN", old.env.get("HF_TOKEN", "")):
+        inherited["HF_TOKEN"] = old.env["HF_TOKEN"]
+    lacking = {name: text for name, text in inherited.items() if name not in current(environ)}
+    try:
+        return read_requirements(args, _for_this_machine(environ | lacking))
+    except Failure as failure:
+        if failure.code != Code.MODEL_GATED:
+            raise
+        fix = (
+            f"{failure.fix} The plan needs it on this machine, even if the endpoint has it as one of RunPod's secrets."
+        )
+        raise replace(failure, fix=fix) from None
+
+
+def _for_this_machine(environ: Variables) -> Variables:
     """Where the endpoint's token is one of RunPod's secrets, this machine's own reads the Hub."""
-    return environ | {
-        name: os.environ[name] for name, text in environ.items() if is_reference(text) and name in os.environ
-    }
+    if is_reference(environ.get("HF_TOKEN", "")):
+        return environ | {"HF_TOKEN": os.environ.get("HF_TOKEN", "")}
+    return environ
 
 
 def _pools_that_stay(args: Namespace, requirements: Requirements, old: Endpoint) -> list[Offer]:
     """The model that the endpoint already runs, or one that cannot be read from here, gets the benefit of the doubt."""
+    if requirements.names_its_gpu:
+        return []
     offers = [with_enough_workers(offer) for offer in requirements.offers_on(old, args.gpus or old.gpus)]
     if states_a_load(args):
         return [] if requirements.too_long else [offer for offer in offers if offer.serves]
@@ -89,12 +100,11 @@ def for_changes(args: Namespace, old: Endpoint, further: Variables) -> Proposal:
     if pool:
         new = replace(new, pools=(pool.id,), excluded_cards=tuple(card.runpod_id for card in pool.excluded))
     proposal = _checked(args, _without(changes.with_flags(new, args), args.unset), old)
-    absent = [f"The endpoint has no variable {name} to remove." for name in args.unset if name not in old.env]
-    if changes.with_cuda(new, cuda_for(new.image)) != new and new.image != old.image:
-        absent.append(
-            f"The endpoint allows hosts with a CUDA older than {cuda_for(new.image)}, which the image may need."
-        )
-    return replace(proposal, notes=[*absent, *proposal.notes])
+    notes = [f"The endpoint has no variable {name} to remove." for name in args.unset if name not in old.env]
+    cuda = cuda_for(new.image)
+    if new.image != old.image and changes.with_cuda(new, cuda) != new:
+        notes.append(f"The image may need CUDA {cuda}, but the endpoint allows hosts with an older one.")
+    return replace(proposal, notes=[*notes, *proposal.notes])
 
 
 def for_a_file(args: Namespace, wanted: Endpoint, old: Endpoint | None) -> Proposal:
@@ -112,6 +122,8 @@ def for_a_file(args: Namespace, wanted: Endpoint, old: Endpoint | None) -> Propo
         raise invalid_request("A load balancer scales by its count of requests.", "Add `request_count` to the file.")
     proposal = _checked(args, new, old)
     model_gb = proposal.offer.model_gb if proposal.offer else 0
+    if not (new.disk_gb or new.volumes or model_gb):
+        raise invalid_request("The model's size is not known here, so the disk cannot be sized.", "Add `disk_gb`.")
     settings = worker_settings(for_planning(new.env))
     new = replace(
         new,
@@ -121,9 +133,9 @@ def for_a_file(args: Namespace, wanted: Endpoint, old: Endpoint | None) -> Propo
     if not (new.min_cuda or new.cuda_versions or (old and not (old.min_cuda or old.cuda_versions))):
         new = replace(new, min_cuda=proposal.requirements.cuda if proposal.requirements else cuda_for(new.image))
     notes = [f"The secret in {name} stays; --unset {name} removes it." for name in secrets if name in new.env]
-    commit = proposal.requirements and proposal.requirements.commit
-    if commit and proposal.requirements and not proposal.requirements.deployment.model.revision:
-        notes.append(f"The model is not pinned, so an older file would not bring it back. Add `revision: {commit}`.")
+    planned = proposal.requirements
+    if planned and planned.commit and not planned.deployment.model.revision:
+        notes.append(f"The model is not pinned, so a rollback may not bring it back. Add `revision: {planned.commit}`.")
     return replace(proposal, endpoint=new, notes=[*notes, *proposal.notes])
 
 
@@ -133,28 +145,33 @@ def _without(endpoint: Endpoint, names: list[str]) -> Endpoint:
 
 def _checked(args: Namespace, new: Endpoint, old: Endpoint | None) -> Proposal:
     """Refuses what would certainly fail, unless the endpoint fails the same check as it stands."""
+    if "MODEL_NAME" not in all_variables(for_planning(new.env)):
+        return Proposal(new, notes=["No model is named, so the image or a file on the volume must name one."])
     proposal, failure = _plan_of(args, new)
     if failure is None:
         return proposal
     is_enforced = worker_settings(for_planning(new.env)).fit_check == "enforce" or failure.code == Code.INVALID_CONFIG
-    old_failure = _plan_of(args, old)[1] if old else None
-    is_known = old_failure is not None and old_failure.message == failure.message
-    if is_enforced and not is_known and failure.code not in _UNSEEN_FROM_HERE:
-        raise failure
+    if is_enforced and not _may_be_of_this_machine(failure, new):
+        old_failure = _plan_of(args, old)[1] if old else None
+        if old_failure is None or old_failure.message != failure.message:
+            raise failure
     return replace(proposal, notes=[f"The plan could not be confirmed. {failure.message}"])
+
+
+def _may_be_of_this_machine(failure: Failure, endpoint: Endpoint) -> bool:
+    """A worker has its own network, its image's folders and its volume, and can read RunPod's secrets."""
+    env = current(endpoint.env)
+    sees_more = endpoint.volumes or is_reference(env.get("HF_TOKEN", "")) or env.get("MODEL_NAME", "").startswith("/")
+    is_about_access = failure.code in (Code.MODEL_GATED, Code.MODEL_NOT_FOUND)
+    return failure.retryable or (is_about_access and bool(sees_more))
 
 
 def _plan_of(args: Namespace, endpoint: Endpoint) -> tuple[Proposal, Failure | None]:
     """Plans with the endpoint's own variables. The shell gives only its way to the Hub."""
     flags = Namespace(**vars(args) | {"model": None, "gpu": None, "gpus": endpoint.gpus, "image": endpoint.image})
     to_the_hub = {name: text for name, text in os.environ.items() if name.startswith("HF_") and name != "HF_OVERRIDES"}
-    environ = for_this_machine(
-        to_the_hub | {name: text for name, text in endpoint.env.items() if name != "ENGINE_PYTHON"}
-    )
-    if "MODEL_NAME" not in all_variables(for_planning(endpoint.env)):
-        return Proposal(
-            endpoint, notes=["No model is named, so the image or a file on the volume must name one."]
-        ), None
+    variables = {name: text for name, text in endpoint.env.items() if name != "ENGINE_PYTHON"}
+    environ = _for_this_machine(to_the_hub | variables)
     try:
         requirements = read_requirements(flags, environ)
     except Failure as failure:

@@ -34,7 +34,11 @@ def is_of_this_release(answer: Answer, workers: list[Json]) -> bool:
     is_stale = {worker["id"]: worker.get("isStale") for worker in workers}
     if answer.worker in is_stale:
         return not is_stale[answer.worker]
-    return not any(worker.get("isStale") and worker["status"] in ("RUNNING", "IDLE") for worker in workers)
+    return not _is_an_old_one_up(workers)
+
+
+def _is_an_old_one_up(workers: list[Json]) -> bool:
+    return any(worker.get("isStale") and worker["status"] in ("RUNNING", "IDLE") for worker in workers)
 
 
 def flaw_of(answer: Answer, model: str | None) -> Failure | None:
@@ -75,6 +79,15 @@ class Rollout:
         finally:
             if self._job:  # or it would wake a worker long after anyone cares
                 self._call("POST", f"/cancel/{self._job}")
+
+    def outlast_the_old_workers(self, timeout_s: float) -> bool:
+        """Returns whether there were any to wait for."""
+        were_up = False
+        while self._elapsed_s < timeout_s and _is_an_old_one_up(workers := self._api.workers(self._id)):
+            were_up = True
+            self._report(workers)
+            time.sleep(_POLL_S)
+        return were_up
 
     @property
     def _elapsed_s(self) -> float:

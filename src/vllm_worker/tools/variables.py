@@ -68,11 +68,11 @@ def with_local_files(variables: Mapping[str, str], folder: Path = Path()) -> Var
     found = dict(variables)
     arguments = found.get("VLLM_EXTRA_ARGS", "")
     for flag in _CONFIG_FLAG.finditer(arguments):
-        if not is_only_on_a_volume(unquote(flag[1])):
+        if _is_of_this_machine(unquote(flag[1])):
             found["VLLM_EXTRA_ARGS"] = found["VLLM_EXTRA_ARGS"].replace(flag[0], "").strip()
             found = _joined(found, _content(folder / unquote(flag[1])), content_wins=True)
     config_file = tidy(found).get("VLLM_CONFIG_FILE")
-    if config_file and not is_only_on_a_volume(config_file):
+    if config_file and _is_of_this_machine(config_file):
         found = {name: text for name, text in found.items() if variable_name(name) != "VLLM_CONFIG_FILE"}
         found = _joined(found, _content(folder / Path(config_file).expanduser()), content_wins=False)
     template = tidy(found).get("CUSTOM_CHAT_TEMPLATE", "")
@@ -81,6 +81,11 @@ def with_local_files(variables: Mapping[str, str], folder: Path = Path()) -> Var
         if problems:
             raise invalid_config(problems)
     return found
+
+
+def _is_of_this_machine(path: str) -> bool:
+    """An absolute path that is not here may be in the image or on the volume."""
+    return not Path(path).is_absolute() or Path(path).exists()
 
 
 def _content(path: Path) -> Variables:
