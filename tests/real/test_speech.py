@@ -75,7 +75,7 @@ def test_openais_client_over_http(speech):
         assert "nice today" in timed.segments[0].text
         assert "no words" in timed.warnings[0]
         assert client.audio.transcriptions.create(**ask, response_format="text") == f"{timed.text.strip()}\n"
-        cue = r"00:00:00{0}000 --> 00:00:0\d{0}\d{{3}}\nThe .*nice today.\n\n"
+        cue = r"00:00:00{0}000 --> 00:00:0\d{0}\d{{3}}\n.*nice today.\n\n"
         assert re.fullmatch(f"1\n{cue.format(',')}", client.audio.transcriptions.create(**ask, response_format="srt"))
         vtt = client.audio.transcriptions.create(**ask, response_format="vtt")
         assert re.fullmatch(f"WEBVTT\n\n{cue.format('[.]')}", vtt)

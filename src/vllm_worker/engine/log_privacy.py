@@ -4,6 +4,7 @@ vLLM puts them into exceptions and into the arguments of its messages. So a mess
 the source code at the place that it names. Frames, the types of exceptions and errors of the system are kept whole.
 """
 
+import builtins
 import functools
 import linecache
 import re
@@ -32,6 +33,7 @@ class Censor:
         self._frame: Place | None = None  # the latest
         self._is_in_bare_error = False  # uvicorn's and Python's own lines have no prefix
         self._has_hidden_a_line = False
+        self._awaits_a_type = False  # frames have come, and their exception has not
 
     def safe(self, line: str) -> str | None:
         """Returns None for a line of which nothing is left, after another such line."""
@@ -56,10 +58,15 @@ class Censor:
         frame = _FRAME.fullmatch(text)
         if frame:
             self._frame = (frame["file"], int(frame["line"]))
+            self._awaits_a_type = True
         if frame or _OF_PYTHON.fullmatch(text):
             return prefix + text
 
         lead = _match(_BEFORE_THE_MESSAGE, text)
+        type_name = lead.strip(" |:")
+        if type_name and not (self._awaits_a_type or hasattr(builtins, type_name)):  # a later line of a message
+            lead = ""
+        self._awaits_a_type = self._awaits_a_type and not type_name
         message = text.removeprefix(lead)
         sources = [_source_at(*place) for place in (*places, self._frame) if place]
         kept = message if _OF_THE_SYSTEM.match(message) else _beginning_in(sources, message)
