@@ -21,6 +21,11 @@ def variables_of_the_front_end(vllm_folder):
     return {name for file in files for name in re.findall(r"envs\.(VLLM_\w+)", file.read_text())}
 
 
+def not_in_exactly_one_list(names):
+    listed = [name for each in LISTS for name in each]
+    return [name for name in sorted(names) if listed.count(name) != 1]
+
+
 def test_every_flag_and_variable_of_vllms_front_end_is_in_exactly_one_list(schema):
     flags = {
         name.upper()
@@ -30,9 +35,7 @@ def test_every_flag_and_variable_of_vllms_front_end_is_in_exactly_one_list(schem
     }
     variables = variables_of_the_front_end(schema.vllm_folder)
     assert min(len(flags), len(variables)) > 40
-
-    listed = [name for names in LISTS for name in names]
-    assert [name for name in sorted(flags | variables) if listed.count(name) != 1] == []
+    assert not_in_exactly_one_list(flags | variables) == []
 
 
 def notes(schema, **env):

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.config.test_front_end import not_in_exactly_one_list, variables_of_the_front_end
 from tests.cuda.checkpoints import DENSE, write_checkpoint
 from tests.cuda.test_worker import EAGER, planned_and_measured_gib, wait_for, wait_for_the_second_engine
 from tests.support import CUDA_FEATURES
@@ -20,6 +21,7 @@ def test_it_has_all_that_the_worker_uses(image):
     schema = Installation.find(image.env).stored_schema()
     assert [*flag_breaches(schema), *schema.gaps] == []
     assert {"bitsandbytes", "gguf"} <= schema.quantizations
+    assert not_in_exactly_one_list(variables_of_the_front_end(schema.vllm_folder)) == []
 
 
 def test_fit_and_deploy_know_this_release(image):

@@ -64,7 +64,8 @@ class Censor:
 
         lead = _match(_BEFORE_THE_MESSAGE, text)
         type_name = lead.strip(" |:")
-        if type_name and not (self._awaits_a_type or hasattr(builtins, type_name)):  # a later line of a message
+        is_a_type = self._awaits_a_type or hasattr(builtins, type_name) or _OF_THE_SYSTEM.match(text, len(lead))
+        if type_name and not is_a_type:  # a later line of a message only looks like one
             lead = ""
         self._awaits_a_type = self._awaits_a_type and not type_name
         message = text.removeprefix(lead)
