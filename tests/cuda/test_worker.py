@@ -38,6 +38,12 @@ def wait_for_the_second_engine(endpoint):
     wait_for(endpoint, "Application startup complete", 2)
 
 
+def places_of_torch(endpoint):
+    """All forks have it at one address, and a new interpreter has it at another."""
+    maps = [Path(f"/proc/{process.pid}/maps").read_text() for process in endpoint.worker.family()]
+    return [found[0] for text in maps if (found := re.search(r".*libtorch_cpu", text))]
+
+
 def planned_and_measured_gib(log, row):
     return [float(figure) for figure in re.search(rf"{row} +([\d.]+) GiB +([\d.]+) GiB", log).groups()]
 
@@ -52,7 +58,7 @@ def test_a_baked_model_is_forked_compiled_and_survives_a_kernel_fault(image, on_
         assert f"Features: {', '.join(CUDA_FEATURES)}." in endpoint.worker.log
         assert "torch.compile took" in endpoint.worker.log
         assert "Graph capturing finished" in endpoint.worker.log
-        assert "--multiprocessing-fork" not in endpoint.worker.log and "spawn" not in endpoint.worker.log
+        assert len(set(places_of_torch(endpoint))) == 1
         (tmp_path / "fault").touch()
         failure = endpoint.failure(completion())
         assert (failure["code"], failure["retryable"]) == ("gpu_fault", True)
@@ -64,7 +70,11 @@ def test_a_baked_model_is_forked_compiled_and_survives_a_kernel_fault(image, on_
 
 @pytest.mark.parametrize(
     ("config", "cards"),
-    [(DENSE, null_gpu.RTX_4090), (EXPERTS, null_gpu.RTX_4090), (QUANTIZED, null_gpu.TWO_A40)],
+    [
+        (DENSE, null_gpu.RTX_4090),
+        pytest.param(EXPERTS, null_gpu.RTX_4090, marks=pytest.mark.thorough),
+        (QUANTIZED, null_gpu.TWO_A40),
+    ],
     ids=["dense", "experts", "awq on two cards"],
 )
 def test_the_plan_agrees_with_torchs_allocations(on_gpu, entrypoint, smollm2_folder, tmp_path, config, cards):
@@ -73,7 +83,7 @@ def test_the_plan_agrees_with_torchs_allocations(on_gpu, entrypoint, smollm2_fol
         wait_for(endpoint, "Ready after")
         log = endpoint.worker.log
     assert f"tensor_parallel_size={cards[0]}" in log
-    assert "spawn" not in log
+    assert "Overriding VLLM_WORKER_MULTIPROC_METHOD" not in log
     planned, measured = planned_and_measured_gib(log, "weights")
     assert planned == pytest.approx(measured, rel=0.03)
     planned, measured = planned_and_measured_gib(log, "KV cache")
@@ -147,10 +157,9 @@ def test_a_model_that_touches_cuda_on_import_shares_the_imports_all_the_same(on_
     with deployed(on_gpu | EAGER | one_layer | env, entrypoint) as endpoint:
         wait_for(endpoint, "Model loading took")
         assert "CUDA is initialized" in endpoint.worker.log
-        maps = [Path(f"/proc/{process.pid}/maps").read_text() for process in endpoint.worker.family()]
-    addresses = [found[0] for text in maps if (found := re.search(r".*libtorch_cpu", text))]
+        addresses = places_of_torch(endpoint)
     assert len(addresses) >= 5  # the fork server, the engine, EngineCore and two ranks
-    assert len(set(addresses)) == 1  # a new interpreter would map it elsewhere
+    assert len(set(addresses)) == 1
 
 
 def test_two_ranks_build_a_quantized_model_while_its_weights_download(

@@ -69,4 +69,4 @@ if __name__ == "__main__":
     print("colorsys" in sys.modules)
 """
     (tmp_path / "script.py").write_text(script)
-    assert run(sys.executable, tmp_path / "script.py").splitlines() == ["True None", "False"]
+    assert run(sys.executable, tmp_path / "script.py").splitlines() == ["True spawn", "False"]

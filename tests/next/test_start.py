@@ -30,7 +30,11 @@ def test_fit_and_deploy_know_this_release(image):
     assert (schema.version, schema.flags.keys(), sorted(schema.architectures)) == described, "run make images"
 
 
-@pytest.mark.parametrize(("asked", "on"), [("all", ", ".join(CUDA_FEATURES)), ("none", "none")], ids=["all", "none"])
+@pytest.mark.parametrize(
+    ("asked", "on"),
+    [("all", ", ".join(CUDA_FEATURES)), pytest.param("none", "none", marks=pytest.mark.thorough)],
+    ids=["all", "none"],
+)
 def test_it_starts_and_survives_a_kernel_fault(on_gpu, entrypoint, varied, tmp_path, asked, on):
     env = {"ENGINE_FEATURES": asked, "START_MODE": "fast", "MAX_JOB_REPLAYS": "0"}
     with deployed(on_gpu | varied | env | {"NULL_GPU_FAULT_FILE": str(tmp_path / "fault")}, entrypoint) as endpoint:

@@ -129,9 +129,9 @@ def _stand_by(channel: socket.socket, early_imports: Sequence[str]) -> NoReturn:
             order = json.loads(rest.read() or "null")
         if order:
             _renumber(received, order["fds"])
-            os.environ.clear()
-            os.environ.update(order["env"])
-            os.environ.pop(START_METHOD, None)  # with several GPUs, CUDA is untouched here and workers can fork
+            _take_over(order["env"])
+            if not early_imports:
+                os.environ.pop(START_METHOD, None)  # CUDA is untouched here, so the model's workers can be forked
             sys.argv = ["-c", _OF_A_SPAWN]
             exec(order["code"], {})  # as `python -c` would
     except SystemExit as leaving:
@@ -140,6 +140,13 @@ def _stand_by(channel: socket.socket, early_imports: Sequence[str]) -> NoReturn:
         traceback.print_exc()
     finally:
         os._exit(exit_code)
+
+
+def _take_over(env: dict[str, str]) -> None:
+    """Changes only what differs, as setproctitle finds the process's title by way of its first variables."""
+    for name in os.environ.keys() - env.keys():
+        del os.environ[name]
+    os.environ.update(env.items() - os.environ.items())
 
 
 def _renumber(received: list[int], numbers: list[int]) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.fx.experimental import _config as shapes_config
 from vllm import distributed
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
@@ -80,6 +81,7 @@ def set_up(case):
     return {"state_blocks": blocks, "sequences": config.scheduler_config.max_num_seqs}
 
 
+shapes_config.meta_nonzero_assume_all_nonzero = True  # experts that are spread over GPUs look themselves up in a map
 join_a_world_of_one()
 faulthandler.enable()
 with Path(sys.argv[1]).open("w") as results:
