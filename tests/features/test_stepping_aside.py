@@ -119,6 +119,7 @@ def test_a_feature_that_breaks_under_a_job_is_dropped_and_the_job_is_served(one_
         assert "started again on plain vLLM" in endpoint.worker.log
 
 
+@pytest.mark.thorough
 def test_an_architecture_from_a_plugin_that_came_after_the_install_is_served(one_layer, tmp_path):
     (tmp_path / "odd-1.0.dist-info").mkdir()
     (tmp_path / "odd-1.0.dist-info/METADATA").write_text("Name: odd\nVersion: 1.0\n")

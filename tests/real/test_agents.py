@@ -182,6 +182,7 @@ def test_nothing_outside_the_sources_can_be_named(endpoint, world):
     assert world.requests == []
 
 
+@pytest.mark.thorough
 def test_both_over_http_beside_vllms_own_resolver(world):
     write_files(world.folder / "resolved/ordinary", adapter(peft_type="LORA"))
     resolver = {"VLLM_PLUGINS": "lora_filesystem_resolver", "VLLM_LORA_RESOLVER_CACHE_DIR": f"{world.folder}/resolved"}

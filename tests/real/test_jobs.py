@@ -59,7 +59,7 @@ def endpoint(smollm2_folder, lora_adapter):
 def test_a_job_waits_in_the_queue_until_the_engine_can_answer(endpoint):
     job_id = endpoint.submit({"prompt": "Hi", "max_tokens": 1})
     wait_until(lambda: endpoint.status(job_id)["status"] != "IN_QUEUE")
-    assert "Ready after" in endpoint.worker.log
+    wait_until(lambda: "Ready after" in endpoint.worker.log, 2)  # a thread writes the log, a moment later
     assert endpoint.wait(job_id)["status"] == "COMPLETED"
 
 

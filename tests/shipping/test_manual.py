@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 LLAMA3_70B_PARAMETERS = 70_553_706_496
 
 
+@pytest.mark.thorough
 def test_make_run_and_the_calls(smollm2_folder):
     with Product(["make", "run", "PORT=0"], {}, cwd=ROOT) as make:
         make.wait_for_log("until Ctrl-C")
