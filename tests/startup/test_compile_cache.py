@@ -127,7 +127,7 @@ def test_auto_compiles_only_where_a_cache_is_stored_and_with_that_caches_graphs(
         return make_plan(with_stored_cache(deployment, setup, {})).options.get("compilation_config")
 
     fast = make_plan(setup).options
-    throughput = make_plan(replace(setup, start_mode="throughput")).options
+    throughput = make_plan(replace(setup, always_compiles=True)).options
     assert compilation_with_a_cache_of(fast)["mode"] == 0
     assert compilation_with_a_cache_of({"max_model_len": -1}) is None  # as formats 1 and 2 have it
     assert compilation_with_a_cache_of(throughput) == throughput["compilation_config"]

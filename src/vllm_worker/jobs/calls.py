@@ -1,6 +1,6 @@
 """The five shapes of a job's input, read into one kind of call."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_worker.config.front_end import FrontEnd
@@ -38,6 +38,7 @@ class Call:
     warnings: tuple[str, ...] = ()
     metadata: Body | None = None  # it comes back with the result
     model_id: str | None = None  # of /v1/models/ID
+    trace_headers: dict[str, str] = field(default_factory=dict)  # a released way to give some of `headers`
     headers: Headers | None = None  # the caller's, in HTTP mode
     opened: Opened | None = None
 

@@ -56,7 +56,8 @@ class Setup:
     cpu_kv_cache_gib: int | None = None
     unjudged_arguments: tuple[str, ...] = ()
     adapters_on_request: bool = False
-    start_mode: Literal["auto", "fast", "throughput"] = "auto"
+    starts_fast: bool = False
+    always_compiles: bool = False
     is_serverless: bool = True
     concurrency: int | None = None  # the most requests that run at once, where the worker bounds them
     stored_cache: StoredCache | None = None  # of compiled code for this plan
@@ -79,10 +80,17 @@ class Setup:
             cpu_kv_cache_gib,
             tuple(deployment.raw_arguments),
             bool(settings.lora_sources),
-            settings.start_mode,
+            settings.start_mode == "fast",
+            settings.start_mode == "throughput",
             _is_serverless(deployment),
             settings.max_concurrency or (MOST_CONCURRENCY if settings.worker_mode == "queue" else None),
         )
+
+    @property
+    def start_mode(self) -> Literal["auto", "fast", "throughput"]:
+        if self.starts_fast:
+            return "fast"
+        return "throughput" if self.always_compiles else "auto"
 
     def with_options(self, changes: Options) -> "Setup":
         return replace(self, options=self.options | changes)

@@ -46,11 +46,11 @@ class Engine:
     takes_tools: bool = True  # as far as is known, its chat template shows them to the model
     gpu: str = ""
     adapter_store: AdapterStore | None = None
-    layout: Layout | None = None
     adapter_slots: int = 1  # in the host's RAM
     changes: Options = field(default_factory=dict)  # what the worker has set after failures
     phase_s: dict[str, float] = field(default_factory=dict)
     planned_gib: dict[str, float] = field(default_factory=dict)  # by the keys of what its log reader measures
+    layout: Layout | None = None
 
     @property
     def client(self) -> Client:

@@ -215,11 +215,9 @@ def as_text(endpoint: Endpoint, commit: str | None) -> str:
         comments.append("Fill in `image` first.")
     if "model" in model and "revision" not in model and not model["model"].startswith("/"):
         comments.append("The model has no `revision`, so a new worker may get a newer one.")
-    for name in secrets:
-        comments.append(f"{name} is left out, as it holds a secret. An endpoint that has it keeps it. For a new one,")
-        comments.append(
-            f"make a secret in RunPod's console, and add `{name}: '{{{{ RUNPOD_SECRET_its_name }}}}'` to env."
-        )
+    if secrets:
+        comments.append(f"These hold secrets, and are left out: {', '.join(secrets)}. An endpoint keeps those it has.")
+        comments.append("For a new one, make each in RunPod's console, and set it to '{{ RUNPOD_SECRET_its_name }}'.")
     body = yaml.safe_dump(heading | settings | {"env": variables}, sort_keys=False, allow_unicode=True, width=120)
     return "".join(f"# {comment}\n" for comment in comments) + body
 
