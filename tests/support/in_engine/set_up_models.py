@@ -20,6 +20,7 @@ from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.model_executor.layers import rotary_embedding
+from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
@@ -51,6 +52,7 @@ def build(config):
 
     with (
         mock.patch("vllm.distributed.utils.get_pp_indices", layers),
+        mock.patch.object(ExpertMapManager, "get_compressed_map_string", str),  # it reads tensors for the log
         set_default_torch_dtype(config.model_config.dtype),
         torch.device("meta"),
     ):
