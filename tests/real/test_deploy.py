@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from tests.support.endpoint import over_http
+from tests.support.manual import guide
 from tests.support.processes import cli, run
 from tests.support.runpod_api import KEY, stand_in
 
@@ -37,3 +39,17 @@ def test_one_endpoint_is_made_checked_and_updated_whatever_the_api_does(api, one
     assert (again.returncode, len(api.endpoints), mine["dataCenterIds"]) == (0, 3, ["EU-RO-1"])
     assert (mine["env"]["HF_TOKEN"], mine["env"]["MINE"]) == (SECRET, "kept")
     assert SECRET not in again.stdout
+
+
+def test_a_load_balancer_is_updated_checked_in_full_and_called_as_its_guide_says(api, one_layer):
+    with over_http(one_layer | {"MAX_MODEL_LEN": "128"}) as url:
+        settings = {"name": "chat", "type": "LOAD_BALANCER", "gpu": {"pools": ["ADA_24"]}, "env": one_layer}
+        api.add(settings, {"base": url, "health": f"{url}/ping"})
+        done = cli("deploy", "--name", "chat", *IMAGE, "--yes", env=api.env)
+        assert (done.returncode, "ok     openai_stream" in done.stdout) == (0, True), done.stdout + done.stderr
+
+        done = cli("smoke", url, "--full")
+        assert (done.returncode, "ok     cancel" in done.stdout) == (0, True), done.stdout
+
+        (text,) = guide("load-balancer")
+        run(sys.executable, "-c", text.replace("https://ENDPOINT_ID.api.runpod.ai", url), env=api.env)

@@ -7,16 +7,14 @@ import shlex
 import socket
 import struct
 import subprocess
-import sys
 
 import httpx2
 import pytest
 
 from benchmarks.rig import free_port
 from tests.support.endpoint import deployed, events_in
-from tests.support.manual import guide
 from tests.support.models import safetensors, write_files
-from tests.support.processes import HANDLER, WITH_FAULTS, Product, cli, run, wait_until
+from tests.support.processes import HANDLER, WITH_FAULTS, Product, wait_until
 from vllm_worker.engine.installation import Installation, engine_environment
 
 KEY = "a-key-for-the-tests"
@@ -293,16 +291,6 @@ def test_no_text_reaches_the_log_through_vllms_errors(servers):
     servers.worker.wait_for_log("the-last")
     assert "Error in extracting tool call from response." in servers.worker.log
     assert "PRIVATE" not in servers.worker.log
-
-
-def test_the_load_balancers_guide_and_the_first_days_checks(servers):
-    url = f"http://127.0.0.1:{servers.port}"
-    (text,) = guide("load-balancer")
-    local = text.replace("https://ENDPOINT_ID.api.runpod.ai", url)
-    assert run(sys.executable, "-c", local, env={"RUNPOD_API_KEY": KEY}).strip()
-
-    done = cli("smoke", url, "--key", KEY, "--full")
-    assert (done.returncode, "ok     cancel" in done.stdout) == (0, True), done.stdout
 
 
 def raw_request(body):
