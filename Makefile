@@ -6,6 +6,8 @@ NEXT_VLLM ?= $(shell sed -n 's/^"vllm": "\(.*\)",/\1/p' src/vllm_worker/config/i
 NEXT_PYTHON ?= 3.14
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 -o addopts="--import-mode=importlib --dist=loadfile"
+# Each start of vLLM costs half a minute, so the targets take one case of each kind. FULL=1 takes them all.
+CASES := $(if $(FULL),,-m 'not thorough')
 UV := $(if $(PIP_INDEX_URL),UV_DEFAULT_INDEX="$$PIP_INDEX_URL") $(BIN)/uv
 
 APT := $(if $(filter 0,$(shell id -u)),,sudo) sh -c 'apt-get update -qq && apt-get install -qq "$$0"'
@@ -17,11 +19,9 @@ run: setup
 
 test: lint
 	@command -v espeak-ng >/dev/null || $(APT) espeak-ng >/dev/null  # it speaks for the tests of Whisper
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 $(CASES)
 
 # The same jobs and faults on plain vLLM, and then each hook's target renamed in turn.
-# QUICK=1 takes one case of each kind, as every restart of plain vLLM imports it twice.
-CASES := $(if $(QUICK),-m 'not thorough')
 test-plain: setup .venv-cuda/installed
 	ENGINE_FEATURES=none $(PYTEST) $(CASES) $(addprefix tests/real/test_,recovery.py jobs.py agents.py http.py) tests/shipping/test_manual.py
 	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib $(CASES) tests/features

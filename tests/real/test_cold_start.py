@@ -104,6 +104,7 @@ def test_the_engine_sets_up_while_the_weights_download(hub, slow_weights):
 
 
 @pytest.mark.feature("early_setup")
+@pytest.mark.thorough
 def test_an_engine_that_dies_during_the_download_is_no_failed_start(hub, slow_weights):
     with deployed(slow_weights) as endpoint:
         endpoint.worker.wait_for_log("Initializing model took")
@@ -116,6 +117,7 @@ def test_an_engine_that_dies_during_the_download_is_no_failed_start(hub, slow_we
 
 
 @pytest.mark.feature("early_setup")
+@pytest.mark.thorough
 def test_a_download_that_fails_is_what_is_reported_and_its_engine_goes(hub, slow_weights):
     with deployed(slow_weights) as endpoint:
         endpoint.worker.wait_for_log("Initializing model took")
@@ -127,6 +129,7 @@ def test_a_download_that_fails_is_what_is_reported_and_its_engine_goes(hub, slow
         assert "Loading safetensors" not in endpoint.worker.log
 
 
+@pytest.mark.thorough
 def test_plain_vllm_imports_during_the_download_and_waits_for_all_of_it(hub, slow_weights):
     with deployed(slow_weights | {"ENGINE_FEATURES": "none"}) as endpoint:
         engine = wait_until(lambda: [p for p in endpoint.worker.family() if is_running(p) and "core" in p.cmdline()])[0]

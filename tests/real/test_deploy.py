@@ -41,6 +41,7 @@ def test_one_endpoint_is_made_checked_and_updated_whatever_the_api_does(api, one
     assert SECRET not in again.stdout
 
 
+@pytest.mark.thorough
 def test_a_load_balancer_is_updated_checked_in_full_and_called_as_its_guide_says(api, one_layer):
     with over_http(one_layer | {"MAX_MODEL_LEN": "128"}) as url:
         settings = {"name": "chat", "type": "LOAD_BALANCER", "gpu": {"pools": ["ADA_24"]}, "env": one_layer}

@@ -23,7 +23,11 @@ def test_a_kv_cache_too_small_at_start_is_reported_to_every_job(one_layer):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cure"), [("oom", "set KV_CACHE_MEMORY_BYTES="), ("unless_spawned", "tried again with spawn")]
+    ("fault", "cure"),
+    [
+        ("oom", "set KV_CACHE_MEMORY_BYTES="),
+        pytest.param("unless_spawned", "tried again with spawn", marks=pytest.mark.thorough),
+    ],
 )
 def test_a_failed_start_is_cured(one_layer, fault, cure):
     with deployed(one_layer | WITH_FAULTS | {"FAULT_AT_START": fault}) as endpoint:
@@ -62,6 +66,7 @@ def test_a_start_that_stands_still_names_its_phase_and_tells_one_job(one_layer):
         assert (failure_of(endpoint.status(told))["retryable"], endpoint.status(left)["status"]) == (True, "IN_QUEUE")
 
 
+@pytest.mark.thorough
 def test_the_same_exception_at_two_starts_is_the_deployments(one_layer):
     with deployed(one_layer | WITH_FAULTS | {"FAULT_AT_START": "bug"}) as endpoint:
         failure = endpoint.failure(completion())
@@ -76,6 +81,7 @@ def test_a_parser_whose_tokens_the_model_lacks_is_refused_before_any_start(one_l
         assert "EngineCore" not in endpoint.worker.log
 
 
+@pytest.mark.thorough
 def test_a_value_that_only_vllm_can_judge_is_named(one_layer):
     with deployed(one_layer | {"COMPILATION_CONFIG": '{"mode": "nonsense"}'}) as endpoint:
         failure = endpoint.failure(completion())

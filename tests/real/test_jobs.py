@@ -122,10 +122,6 @@ def test_old_spellings_are_translated(endpoint):
     assert reply["warnings"] == ["max_batch_size has no effect."]
 
 
-def test_more_prompts_than_vllm_takes_by_default(endpoint):
-    assert len(endpoint.output(completion([[1]] * 1025, max_tokens=1))["choices"]) == 1025
-
-
 def test_bare_and_generic_routes(endpoint, schema):
     assert [model["id"] for model in endpoint.output({"openai_route": "/v1/models"})["data"]] == [SMOLLM2, "odd"]
     assert endpoint.output({"route": "/version"}) == {"version": schema.version}

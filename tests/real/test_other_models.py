@@ -2,6 +2,7 @@
 
 import base64
 
+import pytest
 from aiohttp import web
 
 from tests.support.endpoint import chat, completion, deployed, in_thread, serving
@@ -38,6 +39,7 @@ def test_embeddings():
         assert "Ready again" in endpoint.worker.log
 
 
+@pytest.mark.thorough
 def test_score_and_rerank():
     documents = ["Bananas are yellow.", "Paris is the capital of France."]
     with deployed({"MODEL_NAME": "cross-encoder/ms-marco-MiniLM-L6-v2"}) as endpoint:

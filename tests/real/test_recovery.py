@@ -8,7 +8,7 @@ import signal
 
 import pytest
 
-from tests.support import FEATURES_ON
+from tests.support import FEATURES_ON, thorough_on_plain
 from tests.support.endpoint import chat, completion, deployed, events_in, failure_of, text_in
 from tests.support.processes import WITH_FAULTS, is_running, wait_until
 from vllm_worker.engine.stall import shared_segments
@@ -182,7 +182,7 @@ def test_agents_streams_go_on_from_their_tokens_with_their_ids(endpoint):
     assert kinds == ["message_start", "content_block_start", "content_block_stop", "message_delta", "message_stop"]
 
 
-@THOROUGH
+@thorough_on_plain
 def test_a_stream_that_cannot_go_on_fails_as_retryable(endpoint):
     jobs = [completion(**LONG, temperature=1, presence_penalty=1), completion(**LONG, echo=True, logprobs=1)]
     streams, ends = interrupted(endpoint, jobs, lambda: endpoint.worker.engine_core().kill())
@@ -221,7 +221,7 @@ def test_a_bad_item_is_refused_before_vllm_validates_them_all(endpoint, bad):
     assert failure["message"] == "input.20 is not a valid input item."
 
 
-@THOROUGH
+@thorough_on_plain
 def test_no_job_is_taken_while_the_engine_is_down(endpoint):
     endpoint.output(completion())
     fork_server, downs = endpoint.worker.fork_server(), endpoint.worker.log.count("The engine is down")
@@ -237,7 +237,7 @@ def test_no_job_is_taken_while_the_engine_is_down(endpoint):
     assert endpoint.wait(job_id)["status"] == "COMPLETED"
 
 
-@THOROUGH
+@thorough_on_plain
 @pytest.mark.timeout(600)
 def test_a_poison_job_fails_alone_and_its_words_do_not_steer_the_diagnosis(endpoint):
     good = completion(max_tokens=40)

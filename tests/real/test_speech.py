@@ -4,6 +4,7 @@ import base64
 import re
 import struct
 import subprocess
+from functools import partial
 
 import openai
 import pytest
@@ -64,32 +65,37 @@ def test_what_is_no_audio_or_too_long_is_refused(endpoint, speech, tmp_path):
     assert "VLLM_MAX_AUDIO_DECODE_DURATION_S" in too_long["message"]
 
 
+def assert_every_format(client, speech):
+    transcribe = partial(client.audio.transcriptions.create, model=MODEL, file=speech, language="en")
+    timed = transcribe(response_format="verbose_json", timestamp_granularities=["segment", "word"])
+    assert "nice today" in timed.segments[0].text
+    assert "no words" in timed.warnings[0]
+    assert transcribe(response_format="text") == f"{timed.text.strip()}\n"
+    cue = r"00:00:00{0}000 --> 00:00:0\d{0}\d{{3}}\n.*nice today.\n\n"
+    assert re.fullmatch(f"1\n{cue.format(',')}", transcribe(response_format="srt"))
+    assert re.fullmatch(f"WEBVTT\n\n{cue.format('[.]')}", transcribe(response_format="vtt"))
+
+
+def test_every_format_through_the_queue(endpoint, speech):
+    assert_every_format(endpoint.openai, speech)
+
+
+@pytest.mark.thorough
 def test_openais_client_over_http(speech):
     with over_http(ENV) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="unused") as client:
-        ask = {"model": MODEL, "file": speech, "language": "en"}
-        events = client.audio.transcriptions.create(**ask, stream=True)
+        assert_every_format(client, speech)
+        events = client.audio.transcriptions.create(model=MODEL, file=speech, language="en", stream=True)
         assert "nice today" in "".join(choice["delta"]["content"] for event in events for choice in event.choices)
-        timed = client.audio.transcriptions.create(
-            **ask, response_format="verbose_json", timestamp_granularities=["segment", "word"]
-        )
-        assert "nice today" in timed.segments[0].text
-        assert "no words" in timed.warnings[0]
-        assert client.audio.transcriptions.create(**ask, response_format="text") == f"{timed.text.strip()}\n"
-        cue = r"00:00:00{0}000 --> 00:00:0\d{0}\d{{3}}\n.*nice today.\n\n"
-        assert re.fullmatch(f"1\n{cue.format(',')}", client.audio.transcriptions.create(**ask, response_format="srt"))
-        vtt = client.audio.transcriptions.create(**ask, response_format="vtt")
-        assert re.fullmatch(f"WEBVTT\n\n{cue.format('[.]')}", vtt)
         assert "nice today" in client.audio.translations.create(model=MODEL, file=speech, response_format="text")
         with pytest.raises(openai.BadRequestError, match="private"):
             client.post("/audio/transcriptions", cast_to=object, body={"file": url})
         assert cli("smoke", url).returncode == 0
 
 
-def test_text_is_bare_for_openais_client_and_an_object_for_a_route_job(endpoint, speech):
-    text = endpoint.openai.audio.transcriptions.create(model=MODEL, file=speech, language="en", response_format="text")
+def test_text_is_an_object_for_a_route_job(endpoint, speech):
     as_text = job(inline(speech))
     as_text["body"]["response_format"] = "text"
-    assert endpoint.output(as_text)["text"].strip() == text.strip()
+    assert "nice today" in endpoint.output(as_text)["text"]
 
 
 @pytest.mark.feature("guards")

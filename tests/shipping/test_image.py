@@ -1,4 +1,4 @@
-"""The image, built on the CPU engine. tests/cuda builds it on the official one."""
+"""The image, built on the CPU engine. tests/cuda builds it on the official one, in every run."""
 
 import json
 import os
@@ -27,6 +27,7 @@ def test_the_dockerfile_passes_its_linter():
     assert run("hadolint", ROOT / "Dockerfile") == ""
 
 
+@pytest.mark.thorough
 def test_the_image_has_plugins_bytecode_and_a_filled_registry_cache(image):
     installation = Installation.find(image.env)
     assert {"bitsandbytes", "gguf"} <= installation.stored_schema().quantizations
@@ -34,6 +35,7 @@ def test_the_image_has_plugins_bytecode_and_a_filled_registry_cache(image):
     assert list(image.root.glob("opt/worker/lib/*/site-packages/vllm_worker/__pycache__/cli.*"))
 
 
+@pytest.mark.thorough
 def test_the_bitsandbytes_plugin_serves_on_this_vllm_and_waits_for_the_download(image, smollm2_folder, hub, tmp_path):
     hub.repos["org/model"] = Repo({file.name: file.read_bytes() for file in smollm2_folder.iterdir()})
     hub.held = {"model.safetensors"}
@@ -47,11 +49,13 @@ def test_the_bitsandbytes_plugin_serves_on_this_vllm_and_waits_for_the_download(
         assert "quantization=bitsandbytes" in endpoint.worker.log
 
 
+@pytest.mark.thorough
 def test_without_a_model_nothing_is_baked(image):
     image.run_step("bake.sh", MODEL_NAME="", BAKED_MODEL_DIR=str(image.root / "nothing"))
     assert not (image.root / "nothing").exists()
 
 
+@pytest.mark.thorough
 def test_a_baked_model_answers_the_hubs_tests_on_the_forms_defaults_with_no_network(image, hub, smollm2_folder):
     env, tests = form_defaults(), json.loads((ROOT / ".runpod/tests.json").read_text())
     env |= {pair["key"]: pair["value"] for pair in tests["config"]["env"]} | {"HF_ENDPOINT": hub.url}

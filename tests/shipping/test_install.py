@@ -45,7 +45,7 @@ def install(tmp_path, monkeypatch):
     shutil.rmtree(tmp_path)  # an engine is 3 GB
 
 
-@pytest.mark.parametrize("source", [from_wheel, from_git])
+@pytest.mark.parametrize("source", [from_wheel, pytest.param(from_git, marks=pytest.mark.thorough)])
 def test_fit_works_with_no_engine(install, tmp_path, source):
     command = install(source)
     (tmp_path / "config.json").write_text(json.dumps(LLAMA3_8B))
@@ -53,6 +53,7 @@ def test_fit_works_with_no_engine(install, tmp_path, source):
     assert json.loads(run(command, "fit", ".", "--gpu", "4090", "--json"))["verdict"] == "fits"
 
 
+@pytest.mark.thorough  # make test has just run install-engine, and the image is a package too
 @pytest.mark.timeout(900)  # it writes and deletes 3 GB
 def test_after_install_engine_the_local_endpoint_answers(install, smollm2_folder):
     command = install(from_wheel)

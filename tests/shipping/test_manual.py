@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, SMOLLM2
+from tests.support import ROOT, SMOLLM2, thorough_on_plain
 from tests.support.hub import Repo
 from tests.support.manual import blocks
 from tests.support.models import LLAMA3_70B, repo_files, safetensors_header
@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 LLAMA3_70B_PARAMETERS = 70_553_706_496
 
 
-@pytest.mark.thorough
+@thorough_on_plain
 def test_make_run_and_the_calls(smollm2_folder):
     with Product(["make", "run", "PORT=0"], {}, cwd=ROOT) as make:
         make.wait_for_log("until Ctrl-C")

@@ -18,10 +18,11 @@ WITH_FAULTS = {"PYTHONPATH": str(ROOT / "tests/support/in_engine"), "LOGITS_PROC
 
 
 def wait_until(condition, timeout_s=120):
-    deadline = time.monotonic() + timeout_s
+    began_s = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.03)
+        waited_s = time.monotonic() - began_s
+        assert waited_s < timeout_s, "the condition never came true"
+        time.sleep(0.03 if waited_s < 2 else 0.2)  # asking often takes a core from the engine that is waited for
     return result
 
 
