@@ -14,6 +14,7 @@ def test_the_install_lists_the_modules_and_the_touched_parts_of_libraries():
 
     assert any("vllm/v1/engine/__pycache__/async_llm" in path for path, _ in modules)
     assert any(path.endswith("-info/entry_points.txt") for path, _ in modules)
+    assert any(path.endswith("vllm/v1/worker/gpu/sample/gumbel.py") and ranges for path, ranges in modules)
     touched_bytes = sum(length for _, ranges in torch for _, length in ranges)
     assert 0 < touched_bytes < Path(installation.python.parents[1], torch[0][0]).stat().st_size
 

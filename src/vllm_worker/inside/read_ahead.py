@@ -32,7 +32,17 @@ _LATE_MODULES = (
     "flashinfer",
     "vllm.entrypoints.openai.responses.api_router",
 )
-_LATE_FOLDERS = ("v1", "entrypoints", "model_executor/layers", "model_executor/warmup", "distributed", "renderers")
+# What it imports only with a GPU or a model, which a build lacks.
+_LATE_FOLDERS = (
+    *(f"vllm/{name}" for name in ("v1", "entrypoints", "distributed", "renderers")),
+    *(f"vllm/model_executor/{name}" for name in ("layers", "kernels", "model_loader", "warmup")),
+    "compressed_tensors",
+    "flashinfer/comm",
+    "loguru",
+    "model_hosting_container_standards",
+    "triton/experimental",
+    "websockets",
+)
 
 
 def main(list_path: str, record: str = "") -> None:
@@ -75,9 +85,7 @@ def _record(list_path: Path) -> None:
     with contextlib.suppress(Exception):
         pkgutil.resolve_name("triton.runtime.cache:triton_key")()  # it hashes all of Triton before the first kernel
 
-    vllm = Path(importlib.import_module("vllm").__path__[0])
-    for folder in _LATE_FOLDERS:
-        opened |= dict.fromkeys(map(str, vllm.glob(f"{folder}/**/*.pyc")))
+    opened |= dict.fromkeys(map(str, _late_files(Path(importlib.import_module("vllm").__path__[0]).parent)))
 
     prefix = f"{Path(sys.prefix).resolve()}/"
     files = list(_files(list(opened), prefix))
@@ -87,6 +95,14 @@ def _record(list_path: Path) -> None:
         [(path.removeprefix(prefix), ranges) for path, ranges in each] for each in ([*_libraries(), *large], small)
     ]
     list_path.write_text(json.dumps(lists))
+
+
+def _late_files(packages: Path) -> Iterator[Path]:
+    for folder in _LATE_FOLDERS:
+        yield from packages.glob(f"{folder}/**/*.pyc")
+        # Triton reads a kernel's source as it is imported.
+        yield from (source for source in packages.glob(f"{folder}/**/*.py") if b"triton.jit" in source.read_bytes())
+    yield from packages.glob("tokenizers/*.so")  # its import touches little of it
 
 
 def _files(names: list[str], prefix: str) -> Iterator[Entry]:
