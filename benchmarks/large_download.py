@@ -51,11 +51,12 @@ def main(args, scratch):
             phases = storage.start(env | {"MODEL_NAME": str(cache)})
             following_s = phases["weights"] + phases["compile"] + phases["server"]
             seconds["The floor"].append(seconds["The transfer alone"][-1] + following_s)
+            print(f"The floor: {seconds['The floor'][-1]:.1f} s, with {phases}", flush=True)
             for name, command in workers.items():
                 shutil.rmtree(cache)
                 seconds[name].append(asyncio.run(seconds_to_first_poll(command, env | hub, verbose=args.verbose)))
+                print(f"{name}: {seconds[name][-1]:.1f} s", flush=True)
             shutil.rmtree(cache)
-            print(phases, {name: round(values[-1], 1) for name, values in seconds.items()}, flush=True)
 
     print("| Start | Seconds | Over the floor, % |\n|---|---|---|")
     for name, values in seconds.items():

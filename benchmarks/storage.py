@@ -63,6 +63,15 @@ class SlowHub(Hub):
         self._hashes = {name: _sha256(folder / name) for name in sizes}
         self.repos["org/model"] = Repo(dict.fromkeys(sizes, b""), sizes)
 
+    async def handle(self, request):
+        if "/tree/" not in request.path:
+            return await super().handle(request)
+        if not re.search(r"/tree/\w+$", request.path):
+            return web.Response(status=404, headers={"X-Error-Code": "EntryNotFound"})
+        sizes = self.repos["org/model"].sizes  # vLLM's own downloader lists the files this way
+        files = [{"type": "file", "path": name, "size": sizes[name], "oid": oid} for name, oid in self._hashes.items()]
+        return web.json_response(files)
+
     async def _send(self, request, name, content):
         size, span = self.repos["org/model"].sizes[name], request.http_range
         first, end = span.start or 0, min(size, span.stop or size)

@@ -63,6 +63,8 @@ class Hub:
             return web.json_response({"id": repo_id, "sha": COMMIT, "siblings": siblings})
         if repo.gated and not allowed:
             return _error(403 if offered else 401, "GatedRepo")
+        if match[3] not in repo.files:
+            return _error(404, "EntryNotFound")
         return await self._send(request, match[3], repo.files[match[3]])
 
     def _through_xet(self, request):
