@@ -37,10 +37,8 @@ def command(monkeypatch, capsys, own_hub):
     """Runs in this process, which is ten times as quick. With `waits=False`, no worker needs to answer."""
 
     def command(*arguments, waits=False, **env):
-        # `deploy` would pass the shell's variables for vLLM on to the endpoint.
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
         with monkeypatch.context() as patch:
-            patch.setattr(os, "environ", inherited | env)
+            patch.setattr(os, "environ", os.environ | env)
             patch.setattr(logs, "configure", lambda: None)
             patch.setattr(logs, "_secrets", set())
             if not waits:
