@@ -25,7 +25,7 @@ from benchmarks import rig
 from benchmarks.cuda_start import on_null_gpu
 from tests.cuda.checkpoints import tensors_of
 from tests.support.endpoint import in_thread, serving
-from tests.support.hub import COMMIT, Hub, Repo
+from tests.support.hub import COMMIT, Hub, Repo, refusal
 from tests.support.models import llama, safetensors_header
 from tests.support.processes import wait_until
 
@@ -67,7 +67,7 @@ class SlowHub(Hub):
         if "/tree/" not in request.path:
             return await super().handle(request)
         if not re.search(r"/tree/\w+$", request.path):
-            return web.Response(status=404, headers={"X-Error-Code": "EntryNotFound"})
+            return refusal(404, "EntryNotFound")
         sizes = self.repos["org/model"].sizes  # vLLM's own downloader lists the files this way
         files = [{"type": "file", "path": name, "size": sizes[name], "oid": oid} for name, oid in self._hashes.items()]
         return web.json_response(files)

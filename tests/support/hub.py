@@ -54,17 +54,17 @@ class Hub:
         repo, offered = self.repos.get(repo_id), request.headers.get("Authorization")
         allowed = offered == f"Bearer {self.token}"
         if repo is None or (repo.private and not allowed):
-            return _error(404 if offered else 401, "RepoNotFound")
+            return refusal(404 if offered else 401, "RepoNotFound")
         if (match[2] or "main") not in repo.revisions:
-            return _error(404, "RevisionNotFound")
+            return refusal(404, "RevisionNotFound")
         sizes = {name: len(content) for name, content in repo.files.items()} | repo.sizes
         if listing:
             siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
             return web.json_response({"id": repo_id, "sha": COMMIT, "siblings": siblings})
         if repo.gated and not allowed:
-            return _error(403 if offered else 401, "GatedRepo")
+            return refusal(403 if offered else 401, "GatedRepo")
         if match[3] not in repo.files:
-            return _error(404, "EntryNotFound")
+            return refusal(404, "EntryNotFound")
         return await self._send(request, match[3], repo.files[match[3]])
 
     def _through_xet(self, request):
@@ -124,5 +124,5 @@ def _garbled(content):
     return content[:-1] + bytes([content[-1] ^ 1])
 
 
-def _error(status, code):
+def refusal(status, code):
     return web.Response(status=status, headers={"X-Error-Code": code})
