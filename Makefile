@@ -33,10 +33,12 @@ test-volume: .venv/installed
 test-cuda: .venv/installed .venv-cuda/installed
 	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib $(CASES) tests/cuda
 
-# Needs an NVIDIA GPU, and a Python with torch for it.
+# Needs an NVIDIA GPU, and a Python with torch and pip. A few small wheels go into .venv-gpu, and that Python stays as it is.
 TORCH_PYTHON ?= python3
-test-gpu: .venv/installed
-	TORCH_PYTHON=$(TORCH_PYTHON) $(BIN)/pytest -o addopts=--import-mode=importlib tests/gpu
+GPU_WHEELS := filelock nvidia-ml-py orjson psutil pydantic-settings pyyaml pytest pytest-asyncio pytest-timeout
+test-gpu:
+	$(TORCH_PYTHON) -m pip install --quiet --upgrade --target .venv-gpu -c builder/requirements.txt -c builder/requirements-dev.txt $(GPU_WHEELS)
+	PYTHONPATH=src:.venv-gpu TORCH_PYTHON=$(TORCH_PYTHON) $(TORCH_PYTHON) -m pytest -o addopts=--import-mode=importlib --confcutdir tests/gpu tests/gpu
 
 # The official vLLM, on the Python of its image. uv fetches that Python if the machine has none.
 .venv-cuda/installed: Dockerfile | .venv/installed
