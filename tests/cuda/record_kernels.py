@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import rig
 from tests.cuda import null_gpu
 from vllm_worker.engine.installation import Installation
-from vllm_worker.inside.prebuilt_kernels import RECIPES, VOCABULARY
+from vllm_worker.inside.features.prebuilt_kernels import RECIPES, VOCABULARY
 
 HOOK = """
 import triton

@@ -8,7 +8,7 @@ from tests.support.processes import run
 
 SPAWNS = """
 import multiprocessing, os, sys
-from vllm_worker.inside.fork import standby
+from vllm_worker.inside.features.fork import standby
 
 seen = "nothing"
 
@@ -45,7 +45,7 @@ def test_the_standby_is_the_first_spawned_process_unless_spawning_was_asked_for(
 def test_a_standby_that_is_not_needed_is_gone():
     script = """
 import psutil
-from vllm_worker.inside.fork import standby
+from vllm_worker.inside.features.fork import standby
 with standby():
     print(len(psutil.Process().children()))
 print(len(psutil.Process().children()))
@@ -56,7 +56,7 @@ print(len(psutil.Process().children()))
 def test_a_standby_that_imports_early_is_used_for_certain(tmp_path):
     script = """
 import multiprocessing, os, sys
-from vllm_worker.inside.fork import START_METHOD, standby
+from vllm_worker.inside.features.fork import START_METHOD, standby
 
 def child():
     print("colorsys" in sys.modules, os.environ.get(START_METHOD))

@@ -42,5 +42,7 @@ def test_plain_vllms_first_exception_is_read_from_its_log():
 
 
 def test_a_death_inside_a_feature_names_it():
-    error = read_traceback(fatal_record(*raising("KeyError: 1", "/x/vllm_worker/inside/guards.py")), was_ready=True)
+    error = read_traceback(
+        fatal_record(*raising("KeyError: 1", "/x/vllm_worker/inside/features/guards.py")), was_ready=True
+    )
     assert diagnose_death(Evidence(True, [error]), {}).cause.feature == "guards"

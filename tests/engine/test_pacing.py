@@ -1,7 +1,7 @@
 import asyncio
 
-from vllm_worker.inside import pacing
-from vllm_worker.inside.pacing import Batcher
+from vllm_worker.inside.features import pacing
+from vllm_worker.inside.features.pacing import Batcher
 
 
 async def test_the_first_parts_go_at_once_and_the_rest_in_batches_that_lose_nothing(monkeypatch):

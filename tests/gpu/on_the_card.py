@@ -11,7 +11,7 @@ import torch
 
 runpy.run_path(sys.argv[1])["_load_package"]()
 features = importlib.import_module("vllm_worker.inside.features")
-fork = importlib.import_module("vllm_worker.inside.fork")
+fork = importlib.import_module("vllm_worker.inside.features.fork")
 
 
 def describe():

@@ -1,4 +1,4 @@
-"""The names of the features, and how ENGINE_FEATURES chooses among them. Each is a file in inside/."""
+"""The names of the features, and how ENGINE_FEATURES chooses among them. Each is a file in inside/features/."""
 
 import re
 

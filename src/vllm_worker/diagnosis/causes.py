@@ -21,7 +21,7 @@ _NATIVE_LINE = re.compile(
 )
 _TRACEBACK = "Traceback (most recent call last):"
 _FRAME = re.compile(r'\s+File "(?P<file>.*)", line \d+, in (?P<function>.*)')
-_FILE_OF_A_FEATURE = re.compile(rf"vllm_worker/inside/({'|'.join(FEATURES)})\.py$")
+_FILE_OF_A_FEATURE = re.compile(rf"vllm_worker/inside/(?:features/)?({'|'.join(FEATURES)})\.py$")
 _NEXT_IN_THE_CHAIN = ("The above exception was the direct cause", "During handling of the above exception")
 # The phases in which cards first talk to each other. torch.compile can trace a large model silently for a while.
 _SILENCE_OF_CARDS_THAT_HANG_S = {"setup": 90, "compile": 180}
@@ -34,7 +34,7 @@ class Link(TypedDict):
 
 
 class Raised(TypedDict):
-    """A fatal exception, as inside/features.py describes it."""
+    """A fatal exception, as inside/features/__init__.py describes it."""
 
     chain: list[Link]  # it, and then its causes
     functions: list[str]

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from vllm_worker import lifetime
 from vllm_worker.engine import protocol
-from vllm_worker.inside import fork
+from vllm_worker.inside.features import fork
 
 
 def main(*features: str) -> None:

@@ -79,7 +79,7 @@ def _record(list_path: Path) -> None:
 
     sys.addaudithook(watch)
     importlib.import_module("vllm_worker.inside.core")
-    for name in (*importlib.import_module("vllm_worker.inside.cuda_start").GPU_MODULES, *_LATE_MODULES):
+    for name in (*importlib.import_module("vllm_worker.inside.features.cuda_start").GPU_MODULES, *_LATE_MODULES):
         with contextlib.suppress(Exception):  # it needs a driver, which a build lacks, or is not in this build
             importlib.import_module(name)
     with contextlib.suppress(Exception):

@@ -12,7 +12,7 @@ from vllm_worker.config.schema import shipped_schema
 from vllm_worker.config.sources import write_baked
 from vllm_worker.engine.installation import Installation, engine_environment
 from vllm_worker.failures import invalid_request
-from vllm_worker.inside.prebuilt_kernels import ARCHITECTURES, VOCABULARIES
+from vllm_worker.inside.features.prebuilt_kernels import ARCHITECTURES, VOCABULARIES
 from vllm_worker.model.download import Downloader
 from vllm_worker.model.parts import find_parts
 from vllm_worker.startup.compile_cache import FOLDER
@@ -49,5 +49,5 @@ def run_build_kernels(args: Namespace) -> int:
     lists = (
         ",".join(map(str, each)) for each in (args.architectures or ARCHITECTURES, args.vocabularies or VOCABULARIES)
     )
-    command = installation.command("prebuilt_kernels", str(installation.kernels), *lists, str(args.seconds))
+    command = installation.command("features.prebuilt_kernels", str(installation.kernels), *lists, str(args.seconds))
     return subprocess.run(command, env=engine_environment(os.environ, None)).returncode

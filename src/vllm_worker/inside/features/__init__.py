@@ -127,7 +127,7 @@ def find(wanted: Collection[str]) -> dict[str, Feature]:
 
 
 def load(name: str) -> Feature:
-    feature: Feature = importlib.import_module(f"vllm_worker.inside.{name}").FEATURE
+    feature: Feature = importlib.import_module(f"vllm_worker.inside.features.{name}").FEATURE
     return feature
 
 

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from vllm_worker.inside.features import Feature, Hook, is_cuda_build
-from vllm_worker.inside.fork import START_METHOD
+from vllm_worker.inside.features.fork import START_METHOD
 
 _START_METHOD = Hook("vllm.envs", START_METHOD)
 _ALLOCATE_KV_CACHE = Hook(("vllm.v1.worker.gpu_model_runner", "vllm.v1.worker.cpu.attn_utils"), "allocate_kv_cache")
