@@ -7,8 +7,7 @@ from vllm_worker.diagnosis import remedies
 from vllm_worker.diagnosis.causes import Evidence, diagnose_death, stalled_start, start_timeout_s
 from vllm_worker.diagnosis.pasted_log import diagnose_log
 from vllm_worker.diagnosis.remedies import CurrentSettings
-from vllm_worker.startup.launcher import FEATURES_CHOICE
-from vllm_worker.supervision.safer_plan import Precautions, after_death, after_failed_start
+from vllm_worker.startup.ladder import FEATURES_CHOICE, Precautions, after_death, after_failed_start
 
 TWO_CARDS = {"tensor_parallel_size": 2}
 OVERFLOW = (

@@ -14,7 +14,7 @@ from vllm_worker.config.schema import WITHOUT_ENGINE
 from vllm_worker.plan.hardware import find_hardware
 from vllm_worker.plan.verdict import make_plan
 from vllm_worker.startup.compile_cache import CompileCache, cache_for, cache_of_plan, with_stored_cache
-from vllm_worker.startup.preflight import Prepared
+from vllm_worker.startup.prepared import Prepared
 
 GRAPH = "torch_compile_cache/key/graph.py"
 OF_COMPILERS = ("TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "CUDA_CACHE_PATH")

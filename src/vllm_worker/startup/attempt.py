@@ -2,47 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
 
 from vllm_worker.config.flags import Options, parse_option, to_arguments
 from vllm_worker.config.schema import Schema
 from vllm_worker.diagnosis.remedies import CurrentSettings
 from vllm_worker.engine import protocol
 from vllm_worker.plan.engine_checks import takes_fp8_cache
-from vllm_worker.plan.memory import Batch, batch_limits
+from vllm_worker.plan.memory import batch_limits
 from vllm_worker.plan.setup import Parallel
-from vllm_worker.startup.preflight import Prepared
+from vllm_worker.startup.ladder import MeasuredCache, Precautions
+from vllm_worker.startup.prepared import Prepared
 
 _CONTEXT_MARGIN = 1.02  # for the rounding to whole blocks
-
-
-@dataclass(frozen=True)
-class MeasuredCache:
-    """The KV cache of the first engine that served."""
-
-    size_bytes: int
-    context_bytes: int  # what one request of its context takes
-    gpu_bytes: int
-
-
-class Precautions(Protocol):
-    """A place on the ladder of safer plans, which is in supervision/safer_plan.py."""
-
-    @property
-    def withdrawn(self) -> frozenset[str]: ...
-
-    @property
-    def cures(self) -> tuple[dict[str, str], ...]: ...
-
-    @property
-    def is_second_try(self) -> bool: ...
-
-    @property
-    def are_none(self) -> bool: ...
-
-    def features(self, asked: tuple[str, ...]) -> tuple[str, ...]: ...
-
-    def changes(self, options: Options, batch: Batch, measured: MeasuredCache | None) -> Options: ...
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import Options
@@ -25,10 +24,8 @@ from vllm_worker.engine.protocol import is_portable
 from vllm_worker.logs import log
 from vllm_worker.plan.setup import Setup, StoredCache
 from vllm_worker.plan.verdict import make_plan
+from vllm_worker.startup.prepared import Prepared
 from vllm_worker.units import MIB
-
-if TYPE_CHECKING:
-    from vllm_worker.startup.preflight import Prepared
 
 _KV_SIZES = "kv_sizes"  # in the compile cache, which is already one for each card, vLLM and plan
 _BEARS_ON_MEMORY = re.compile(r"(VLLM|PYTORCH|NCCL|TORCH|CUBLAS)_\w+")
@@ -95,7 +92,7 @@ class CompileCache:
                 if str(prebuilt) in link.read_text():
                     link.unlink()
 
-    def stored_kv_bytes(self, prepared: "Prepared") -> int | None:
+    def stored_kv_bytes(self, prepared: Prepared) -> int | None:
         """Given the size that an earlier worker measured, vLLM skips one of its two captures of CUDA graphs."""
         file = self._kv_size_file(prepared)
         try:
@@ -103,14 +100,14 @@ class CompileCache:
         except (OSError, ValueError):
             return None
 
-    def store_kv_bytes(self, prepared: "Prepared", size_bytes: int) -> None:
+    def store_kv_bytes(self, prepared: Prepared, size_bytes: int) -> None:
         file = self._kv_size_file(prepared)
         if file and size_bytes:
             with contextlib.suppress(OSError):
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_text(str(size_bytes))
 
-    def _kv_size_file(self, prepared: "Prepared") -> Path | None:
+    def _kv_size_file(self, prepared: Prepared) -> Path | None:
         """There is none where the user sizes the cache, or where vLLM measures it at no cost."""
         hardware = prepared.setup.hardware
         options = prepared.options
@@ -187,7 +184,7 @@ class CompileCache:
         return frozenset(path for path in paths if _is_lasting(path))
 
 
-def cache_for(prepared: "Prepared") -> CompileCache:
+def cache_for(prepared: Prepared) -> CompileCache:
     return cache_of_plan(prepared.deployment, prepared.setup, prepared.options)
 
 

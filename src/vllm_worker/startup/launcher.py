@@ -25,12 +25,13 @@ from vllm_worker.plan.advice import advise_after_start
 from vllm_worker.plan.parsers import takes_tools
 from vllm_worker.plan.probe import probe
 from vllm_worker.plan.verdict import context_floor
-from vllm_worker.startup.attempt import Attempt, Precautions, plan_attempt
+from vllm_worker.startup.attempt import Attempt, plan_attempt
 from vllm_worker.startup.compile_cache import CompileCache, cache_for
-from vllm_worker.startup.preflight import Prepared, prepare
+from vllm_worker.startup.ladder import FEATURES_CHOICE, Precautions
+from vllm_worker.startup.preflight import prepare
+from vllm_worker.startup.prepared import Prepared
 from vllm_worker.units import GIB, gib
 
-FEATURES_CHOICE = "engine_features"  # among the worker's own choices, all of its features
 _MEMORY_RETURN_S = 10
 
 

@@ -1,16 +1,14 @@
 """All that comes before the engine: settings, model, fit, and only then the download."""
 
 import contextlib
-import functools
 import hashlib
 import json
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from vllm_worker.config.deployment import Deployment, read_deployment
 from vllm_worker.config.flags import Options
@@ -28,28 +26,13 @@ from vllm_worker.plan import report
 from vllm_worker.plan.advice import advised_plan, considering_the_pool
 from vllm_worker.plan.probe import probe
 from vllm_worker.plan.setup import Setup
-from vllm_worker.plan.verdict import Plan, fallbacks, make_plan
+from vllm_worker.plan.verdict import Plan, make_plan
 from vllm_worker.startup.compile_cache import with_stored_cache
+from vllm_worker.startup.prepared import Prepared
 from vllm_worker.units import MIB
 
 # The worker fetches media itself (jobs/media.py). A domain that cannot exist keeps vLLM from fetching any.
 _NO_MEDIA_HOSTS = ["none.invalid"]
-
-
-@dataclass(frozen=True)
-class Prepared:
-    deployment: Deployment
-    setup: Setup
-    plan: Plan
-    options: Options  # the plan's, with the paths of what is now on disk
-    phases: str  # for the log
-    was_mended: bool = False
-    headers: dict[str, Any] = field(default_factory=dict)  # of weights that are on their way, by folder
-    phase_s: dict[str, float] = field(default_factory=dict)
-
-    @functools.cached_property
-    def fallbacks(self) -> dict[str, Options]:
-        return fallbacks(self.setup, self.plan)
 
 
 def prepare(

@@ -1,4 +1,4 @@
-"""Keeps an engine running, and acts on what `blame` and `safer_plan` decide. docs/architecture.md has its states."""
+"""Keeps an engine running, and acts on what `blame` and `ladder` decide. docs/architecture.md has its states."""
 
 import asyncio
 import time
@@ -11,11 +11,12 @@ from enum import Enum
 from vllm_worker.config.settings import Settings
 from vllm_worker.failures import Code, Failure, unexpected
 from vllm_worker.logs import log, log_bug
+from vllm_worker.startup import ladder
+from vllm_worker.startup.ladder import Precautions
 from vllm_worker.startup.launcher import Engine, Launcher
-from vllm_worker.supervision import blame, safer_plan
+from vllm_worker.supervision import blame
 from vllm_worker.supervision.blame import Accusations, RestartBudget, Whose, deaths_on_account
 from vllm_worker.supervision.gate import Gate, Ticket
-from vllm_worker.supervision.safer_plan import Precautions
 
 LOOK_AGAIN_S = 60
 STAND_BACK_S = 30
@@ -112,7 +113,7 @@ class Supervisor:
             try:
                 return await self._launcher.launch(self._precautions)
             except Failure as failure:
-                following = safer_plan.after_failed_start(self._precautions, failure, self._launcher.choices)
+                following = ladder.after_failed_start(self._precautions, failure, self._launcher.choices)
                 if following is None:
                     raise
                 how = _what_is_dropped(self._precautions, following)
@@ -131,7 +132,7 @@ class Supervisor:
                 log.warning("The restart failed. %s: %s", failure.code, failure.message)
                 self._life += 1
                 failures_in_a_row += 1
-                self._restart_with(safer_plan.after_failed_restart(self._precautions, failure, failures_in_a_row))
+                self._restart_with(ladder.after_failed_restart(self._precautions, failure, failures_in_a_row))
                 self._spend_a_restart(failure, [])
 
     def _restart_with(self, precautions: Precautions) -> None:
@@ -177,13 +178,13 @@ class Supervisor:
     def _let_old_precautions_expire(self, failure: Failure) -> None:
         now_s = time.monotonic()
         if self._budget.is_long_past(self._last_oom_s, now_s):
-            self._precautions = safer_plan.once_expired(self._precautions, self._precautions_at_first)
+            self._precautions = ladder.once_expired(self._precautions, self._precautions_at_first)
         if failure.code in (Code.GPU_OUT_OF_MEMORY, Code.HOST_OUT_OF_MEMORY):
             self._last_oom_s = now_s
 
     def _judge(self, victims: list[Ticket], failure: Failure) -> None:
         before = self._precautions
-        self._restart_with(safer_plan.after_death(before, failure))
+        self._restart_with(ladder.after_death(before, failure))
         earlier = [ticket.suspicion for ticket in victims]
         suspicions = blame.after_a_death(earlier, failure, life=self._life, has_safer_plan=self._precautions != before)
         still_here = (*victims, *self._gate.waiting)

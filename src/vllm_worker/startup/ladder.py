@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 from vllm_worker.config.flags import Options
 from vllm_worker.failures import Code, Failure
 from vllm_worker.plan.memory import DEFAULT_UTILIZATION, Batch
-from vllm_worker.startup.attempt import MeasuredCache
-from vllm_worker.startup.launcher import FEATURES_CHOICE
 
+FEATURES_CHOICE = "engine_features"  # among the worker's own choices, all of its features
 LAST_RUNG = 3
 _MOST_CURES = 4
 _SHARE_STEP = 0.04  # of the GPU
@@ -34,6 +33,15 @@ _CHOICES = {
     "compilation_config": r"",
     "tensor_parallel_size": r"",
 }
+
+
+@dataclass(frozen=True)
+class MeasuredCache:
+    """The KV cache of the first engine that served."""
+
+    size_bytes: int
+    context_bytes: int  # what one request of its context takes
+    gpu_bytes: int
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,7 @@ from hypothesis import strategies as st
 
 from vllm_worker.failures import CODES, Failure
 from vllm_worker.plan.memory import Batch
-from vllm_worker.startup.attempt import MeasuredCache
-from vllm_worker.startup.launcher import FEATURES_CHOICE
-from vllm_worker.supervision.safer_plan import Precautions, after_failed_start
+from vllm_worker.startup.ladder import FEATURES_CHOICE, MeasuredCache, Precautions, after_failed_start
 
 OPTIONS = {"max_model_len": 32768, "gpu_memory_utilization": 0.95}
 
