@@ -7,6 +7,7 @@ import io
 import wave
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,23 @@ import orjson
 from multidict import CIMultiDict
 
 from vllm_worker.engine.protocol import ENVELOPE_HEADER, OWN_HEADER, Facts
-from vllm_worker.failures import invalid_request
+from vllm_worker.failures import Code, Failure, invalid_request
 
 _UPLOAD_ROUTES = "/v1/audio/"
 _METRICS_TIMEOUT_S = 5
+
+
+@dataclass(eq=False)
+class NoAnswerError(Exception):
+    """The engine gave no usable answer. `failure` stands unless the engine turns out to be down."""
+
+    failure: Failure
+    by_vllm: bool = False  # it said so itself, rather than break off
+
+
+def no_answer(what: str, *, by_vllm: bool = False) -> NoAnswerError:
+    fix = "Retry. If it happens again, look in the worker's log for vLLM's error."
+    return NoAnswerError(Failure(Code.INTERNAL_ERROR, f"The engine {what}.", fix), by_vllm)
 
 
 class Client:

@@ -2,8 +2,10 @@
 
 import asyncio
 
+from vllm_worker.adapters.store import unusable
 from vllm_worker.config.front_end import is_on
 from vllm_worker.config.values import closest
+from vllm_worker.engine.engine import Engine
 from vllm_worker.engine.installation import cache_home
 from vllm_worker.failures import invalid_request, quoted
 from vllm_worker.jobs import routes, speech
@@ -12,8 +14,6 @@ from vllm_worker.jobs.job import Job
 from vllm_worker.jobs.limits import check_input_items, check_limits, check_text_to_tokenize
 from vllm_worker.jobs.media import inline_audio, inline_media
 from vllm_worker.model.adapter_weights import ready_in_place
-from vllm_worker.model.adapters import unusable
-from vllm_worker.startup.launcher import Engine
 
 _STORE = "VLLM_ENABLE_RESPONSES_API_STORE"
 TOOLS_UNSEEN = "The model has not seen the tools: its chat template ignores them. CUSTOM_CHAT_TEMPLATE can change that."
@@ -82,7 +82,7 @@ async def _prepare_opened(job: Job, body: Body, engine: Engine) -> None:
 
 def _ready_adapter(path: str, engine: Engine) -> str:
     try:
-        return ready_in_place(path, cache_home(), engine.layout, engine.deployment.options)
+        return ready_in_place(path, cache_home(), engine.metadata.layout, engine.deployment.options)
     except OSError:
         return path  # vLLM judges what is no folder of safetensors
     except ValueError as reason:

@@ -11,6 +11,8 @@ import aiohttp
 import orjson
 from multidict import CIMultiDict
 
+from vllm_worker.engine.client import no_answer
+from vllm_worker.engine.engine import Engine
 from vllm_worker.failures import Code, Failure, quoted
 from vllm_worker.jobs import replies, routes, speech, sse
 from vllm_worker.jobs.calls import Body, printable
@@ -18,7 +20,6 @@ from vllm_worker.jobs.continuation import Continuation, DivergedError
 from vllm_worker.jobs.job import Job, PassOn
 from vllm_worker.jobs.limits import as_batch, batch_length, sequence_count
 from vllm_worker.jobs.sse import Event
-from vllm_worker.startup.launcher import Engine
 
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 _MOST_INPUTS_MEASURED = 32
@@ -40,7 +41,7 @@ async def attempt(job: Job, engine: Engine) -> Any:
         await _shorten_default_length(job, engine)
         return await _ask(job, engine)
     except (aiohttp.ClientError, ValueError) as error:
-        raise replies.no_answer(f"broke off its answer ({type(error).__name__})") from error
+        raise no_answer(f"broke off its answer ({type(error).__name__})") from error
 
 
 async def _ask(job: Job, engine: Engine) -> Any:
@@ -141,7 +142,7 @@ async def _relay_stream(job: Job, response: aiohttp.ClientResponse, continuation
     while not ended:
         chunk = await response.content.readany()
         if not chunk:
-            raise replies.no_answer("ended its stream early")
+            raise no_answer("ended its stream early")
         for event in parser.feed(chunk):
             if continuation.takes(event):
                 continue

@@ -1,11 +1,11 @@
 """What the engine's errors mean."""
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import orjson
 
+from vllm_worker.engine.client import NoAnswerError, no_answer
 from vllm_worker.failures import Code, Failure
 from vllm_worker.jobs.sse import Event
 
@@ -28,19 +28,6 @@ _FIXES = (
     ("context length", "Shorten the prompt or lower max_tokens, or raise MAX_MODEL_LEN on the endpoint."),
     ("max_model_len", "Shorten the prompt or lower max_tokens, or raise MAX_MODEL_LEN on the endpoint."),
 )
-
-
-@dataclass(eq=False)
-class NoAnswerError(Exception):
-    """The engine gave no usable answer. `failure` stands unless the engine turns out to be down."""
-
-    failure: Failure
-    by_vllm: bool = False  # it said so itself, rather than break off
-
-
-def no_answer(what: str, *, by_vllm: bool = False) -> NoAnswerError:
-    fix = "Retry. If it happens again, look in the worker's log for vLLM's error."
-    return NoAnswerError(Failure(Code.INTERNAL_ERROR, f"The engine {what}.", fix), by_vllm)
 
 
 def on_a_live_engine(error: NoAnswerError, body: dict[str, Any] | None) -> Failure:

@@ -7,17 +7,17 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
+from vllm_worker.adapters.keeper import Adapter, Adapters
 from vllm_worker.config.settings import Settings
+from vllm_worker.engine.client import NoAnswerError
+from vllm_worker.engine.engine import Engine
 from vllm_worker.engine.installation import cache_home
 from vllm_worker.failures import Code, Failure, unexpected
 from vllm_worker.jobs import relay, replies
-from vllm_worker.jobs.adapters import Adapter, Adapters
 from vllm_worker.jobs.continuation import DivergedError
 from vllm_worker.jobs.job import Job, log_outcome
 from vllm_worker.jobs.preparation import prepare
-from vllm_worker.jobs.replies import NoAnswerError
 from vllm_worker.logs import log_bug
-from vllm_worker.startup.launcher import Engine
 from vllm_worker.supervision.gate import Ticket
 from vllm_worker.supervision.supervisor import Supervisor
 

@@ -8,9 +8,9 @@ from prometheus_client.registry import Collector
 
 from vllm_worker.config.features import FEATURES
 from vllm_worker.config.flags import as_text
+from vllm_worker.engine.engine import Engine
 from vllm_worker.failures import CODES, Fault
 from vllm_worker.serving.worker import Worker
-from vllm_worker.startup.launcher import Engine
 from vllm_worker.supervision.supervisor import State
 from vllm_worker.units import GIB
 

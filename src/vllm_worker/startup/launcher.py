@@ -4,22 +4,19 @@ import asyncio
 import concurrent.futures
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
-from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import AUTO_CONTEXT, Options, as_variables
-from vllm_worker.config.schema import Schema
 from vllm_worker.diagnosis.remedies import FP8_CACHE, LARGER_GPU, Remedy, advice
-from vllm_worker.engine.client import Client, trial_for
+from vllm_worker.engine.client import trial_for
+from vllm_worker.engine.engine import Engine
 from vllm_worker.engine.engine_process import EngineProcess
 from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.spawner import Spawner
 from vllm_worker.failures import Code, Failure
 from vllm_worker.logs import log
-from vllm_worker.model.adapter_weights import Layout
-from vllm_worker.model.adapters import AdapterStore
 from vllm_worker.plan import report
 from vllm_worker.plan.advice import advise_after_start
 from vllm_worker.plan.parsers import takes_tools
@@ -33,44 +30,6 @@ from vllm_worker.startup.prepared import Prepared
 from vllm_worker.units import GIB, gib
 
 _MEMORY_RETURN_S = 10
-
-
-@dataclass(frozen=True)
-class Engine:
-    """A running engine, as jobs and the supervisor see it."""
-
-    process: EngineProcess
-    deployment: Deployment
-    schema: Schema
-    passed_trial: bool = False
-    parses_reasoning: bool = False
-    takes_tools: bool = True  # as far as is known, its chat template shows them to the model
-    gpu: str = ""
-    adapter_store: AdapterStore | None = None
-    adapter_slots: int = 1  # in the host's RAM
-    changes: Options = field(default_factory=dict)  # what the worker has set after failures
-    phase_s: dict[str, float] = field(default_factory=dict)
-    planned_gib: dict[str, float] = field(default_factory=dict)  # by the keys of what its log reader measures
-    layout: Layout | None = None
-
-    @property
-    def client(self) -> Client:
-        return self.process.client
-
-    @property
-    def facts(self) -> Facts:
-        return self.process.facts
-
-    async def watch(self, has_work: Callable[[], bool]) -> None:
-        timeout_s = self.deployment.settings.engine_stall_timeout
-        trial = trial_for(self.facts, self.deployment.served_names[0])
-        await self.process.watch(has_work, timeout_s, on_cpu=self.schema.device == "cpu", trial=trial)
-
-    async def is_down(self) -> bool:
-        return await self.process.is_down()
-
-    async def autopsy(self, requests: Sequence[Any] | None = None) -> Failure:
-        return await self.process.autopsy(requests)
 
 
 class Launcher:
@@ -228,17 +187,15 @@ def _engine(prepared: Prepared, attempt: Attempt, process: EngineProcess) -> Eng
     options = attempt.settings.options
     metadata = prepared.setup.metadata
     budget = prepared.plan.budget
-    store = AdapterStore(prepared.deployment, metadata.checkpoint, dict(options), metadata.layout)
     return Engine(
         process,
         prepared.deployment,
         prepared.setup.schema,
+        metadata,
+        dict(options),
         parses_reasoning="reasoning_parser" in options,
         takes_tools=takes_tools(metadata),
         gpu=prepared.setup.hardware.name,
-        adapter_store=store if prepared.deployment.settings.lora_sources else None,
-        layout=metadata.layout,
-        adapter_slots=options.get("max_cpu_loras", 1),
         phase_s=prepared.phase_s | process.output.phase_s,
         planned_gib={"weights_gib": gib(budget.weight_bytes), "kv_gib": gib(budget.kv_bytes)},
     )

@@ -9,11 +9,12 @@ from dataclasses import replace
 from enum import Enum
 
 from vllm_worker.config.settings import Settings
+from vllm_worker.engine.engine import Engine
 from vllm_worker.failures import Code, Failure, unexpected
 from vllm_worker.logs import log, log_bug
 from vllm_worker.startup import ladder
 from vllm_worker.startup.ladder import Precautions
-from vllm_worker.startup.launcher import Engine, Launcher
+from vllm_worker.startup.launcher import Launcher
 from vllm_worker.supervision import blame
 from vllm_worker.supervision.blame import Accusations, RestartBudget, Whose, deaths_on_account
 from vllm_worker.supervision.gate import Gate, Ticket

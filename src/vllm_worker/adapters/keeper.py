@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,14 +14,12 @@ from typing import Any, TypeVar
 import aiohttp
 import orjson
 
+from vllm_worker.adapters.store import AdapterStore, as_the_requests, size_bytes, unusable, version_of
 from vllm_worker.diagnosis.wording import one_line
+from vllm_worker.engine.client import no_answer
+from vllm_worker.engine.engine import Engine
 from vllm_worker.failures import Code, Failure, quoted
-from vllm_worker.jobs import replies
-from vllm_worker.jobs.job import Aside
 from vllm_worker.logs import log
-from vllm_worker.model import adapters
-from vllm_worker.model.adapters import AdapterStore
-from vllm_worker.startup.launcher import Engine
 from vllm_worker.units import MIB
 
 T = TypeVar("T")
@@ -56,17 +54,20 @@ class Adapters:
         self._threads = ThreadPoolExecutor(16, "adapters")  # of its own, so that slow downloads hold up nothing else
 
     @asynccontextmanager
-    async def using(self, name: Any, engine: Engine, aside: Aside = nullcontext) -> AsyncIterator[Adapter | None]:
+    async def using(
+        self, name: Any, engine: Engine, aside: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
+    ) -> AsyncIterator[Adapter | None]:
         """Yields None for the model itself, and for a name that vLLM should judge. Raises Failure."""
         deployment = engine.deployment
         is_static = name in deployment.served_names or any(name == known.name for known in deployment.adapters)
-        if engine.adapter_store is None or not isinstance(name, str) or is_static or self._is_missing(name):
+        if not deployment.settings.lora_sources or not isinstance(name, str) or is_static or self._is_missing(name):
             yield None
             return
 
+        store = AdapterStore(deployment, engine.metadata.checkpoint, engine.options, engine.metadata.layout)
         async with aside():
-            await self._wait_for_a_look(name, engine.adapter_store)
-        adapter = self._known.pop(name) if name in self._known else self._begin(name, engine.adapter_store)
+            await self._wait_for_a_look(name, store)
+        adapter = self._known.pop(name) if name in self._known else self._begin(name, store)
         self._known[name] = adapter
         adapter.users += 1
         try:
@@ -90,7 +91,7 @@ class Adapters:
                     await _load(adapter, engine)
                     await self._unload_oldest(engine)
         except aiohttp.ClientError as error:
-            raise replies.no_answer("broke off while it loaded an adapter") from error
+            raise no_answer("broke off while it loaded an adapter") from error
         except Failure as refusal:
             self._outdate(adapter)
             self._note_missing(adapter.name, refusal)
@@ -121,15 +122,15 @@ class Adapters:
         try:
             source = await self._in_thread(store.find, adapter.name)
             if source:
-                adapter.version = await self._in_thread(adapters.version_of, source)
+                adapter.version = await self._in_thread(version_of, source)
                 adapter.warning = await self._in_thread(store.check, adapter.name, source)
-                await self._make_room(await self._in_thread(adapters.size_bytes, source))
+                await self._make_room(await self._in_thread(size_bytes, source))
                 path = await self._in_thread(store.fetch, adapter.name, source, adapter.folder)
                 log.info("Fetched the adapter %r. %s", adapter.name, adapter.warning or "")
             return path
         except (Failure, OSError) as error:
             failure = error if isinstance(error, Failure) else _cannot_copy(error)
-            refusal = adapters.as_the_requests(adapter.name, failure)
+            refusal = as_the_requests(adapter.name, failure)
             raise refusal from None
         finally:
             if path is None:
@@ -151,7 +152,7 @@ class Adapters:
     async def _look_again(self, adapter: Adapter, store: AdapterStore) -> None:
         try:
             source = await self._in_thread(store.find, adapter.name)
-            is_current = source is not None and await self._in_thread(adapters.version_of, source) == adapter.version
+            is_current = source is not None and await self._in_thread(version_of, source) == adapter.version
         except Failure as failure:
             is_current = failure.retryable
         except OSError:
@@ -182,7 +183,7 @@ class Adapters:
 
     async def _unload_oldest(self, engine: Engine) -> None:
         loaded = [adapter for adapter in self._known.values() if adapter.engine is engine]
-        too_many = max(0, len(loaded) - engine.adapter_slots)
+        too_many = max(0, len(loaded) - engine.options.get("max_cpu_loras", 1))
         idle = [adapter for adapter in self._idle() if adapter in loaded]
         for adapter in idle[:too_many]:
             if not adapter.users:
@@ -218,10 +219,10 @@ async def _load(adapter: Adapter, engine: Engine) -> None:
     async with engine.client.request("/v1/load_lora_adapter", body) as response:
         content = await response.read()
     if not response.ok and await engine.is_down():
-        raise replies.no_answer("died while it loaded an adapter")
+        raise no_answer("died while it loaded an adapter")
     if not response.ok:
         reason = orjson.loads(content).get("error", {}).get("message", "vLLM refused it")
-        raise adapters.unusable(adapter.name, one_line(reason.replace(str(body["lora_path"]), "it")))
+        raise unusable(adapter.name, one_line(reason.replace(str(body["lora_path"]), "it")))
     adapter.engine = engine
 
 

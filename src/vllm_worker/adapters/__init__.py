@@ -1,0 +1,1 @@
+"""Adapters that a request names: finding, checking, keeping and loading them."""

@@ -1,0 +1,51 @@
+"""The engine that jobs use."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_worker.config.deployment import Deployment
+from vllm_worker.config.flags import Options
+from vllm_worker.config.schema import Schema
+from vllm_worker.engine.client import Client, trial_for
+from vllm_worker.engine.engine_process import EngineProcess
+from vllm_worker.engine.protocol import Facts
+from vllm_worker.failures import Failure
+from vllm_worker.model.parts import Metadata
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A running engine, as jobs and the supervisor see it."""
+
+    process: EngineProcess
+    deployment: Deployment
+    schema: Schema
+    metadata: Metadata
+    options: Options  # as vLLM got them
+    passed_trial: bool = False
+    parses_reasoning: bool = False
+    takes_tools: bool = True  # as far as is known, its chat template shows them to the model
+    gpu: str = ""
+    changes: Options = field(default_factory=dict)  # what the worker has set after failures
+    phase_s: dict[str, float] = field(default_factory=dict)
+    planned_gib: dict[str, float] = field(default_factory=dict)  # by the keys of what its log reader measures
+
+    @property
+    def client(self) -> Client:
+        return self.process.client
+
+    @property
+    def facts(self) -> Facts:
+        return self.process.facts
+
+    async def watch(self, has_work: Callable[[], bool]) -> None:
+        timeout_s = self.deployment.settings.engine_stall_timeout
+        trial = trial_for(self.facts, self.deployment.served_names[0])
+        await self.process.watch(has_work, timeout_s, on_cpu=self.schema.device == "cpu", trial=trial)
+
+    async def is_down(self) -> bool:
+        return await self.process.is_down()
+
+    async def autopsy(self, requests: Sequence[Any] | None = None) -> Failure:
+        return await self.process.autopsy(requests)
