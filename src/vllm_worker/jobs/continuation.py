@@ -1,6 +1,6 @@
 """Lets a stream go on after the engine died under it.
 
-The request is sent again with its tape (inside/features/resume.py), from which vLLM's app makes the same events once more.
+The request is sent again with its tape (the feature `resume`), from which vLLM's app makes the same events once more.
 Those that the caller already has are checked and dropped, and the new ones get the ids that the caller knows. If the
 events do not agree, the job fails rather than say something else.
 """

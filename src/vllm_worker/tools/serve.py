@@ -3,7 +3,6 @@
 import os
 from argparse import Namespace
 from pathlib import Path
-from typing import NoReturn
 
 from vllm_worker.engine.spawner import Spawner
 from vllm_worker.failures import Code, Failure
@@ -15,12 +14,13 @@ def run(args: Namespace) -> int:
     spawner = Spawner(os.environ)
 
     from vllm_worker.config.deployment import worker_settings
+    from vllm_worker.serving.ways_in import serve_http, serve_queue
 
     settings = worker_settings(os.environ, spawner.schema)
     if args.test_input is None and settings.worker_mode == "http":
         serve_http(spawner)
     if args.test_input is None and "RUNPOD_WEBHOOK_GET_JOB" in os.environ:
-        return _serve_queue(spawner)
+        return serve_queue(spawner)
     if args.test_input is None and not _TEST_INPUT_FILE.exists():
         raise Failure(
             Code.INVALID_CONFIG,
@@ -36,28 +36,10 @@ def run(args: Namespace) -> int:
     run_worker(spawner, lambda worker: run_one_job(job_input, worker))
 
 
-def _serve_queue(spawner: Spawner) -> int:
-    from vllm_worker.serving import sdk
-    from vllm_worker.serving.queue import Dispatcher
-    from vllm_worker.serving.worker import run_worker
-
-    def dispatch() -> NoReturn:
-        run_worker(spawner, lambda worker: Dispatcher(worker, sdk.JobApi()).run())
-
-    sdk.start(dispatch)
-    return 0
-
-
 def run_http(args: Namespace) -> int:
     os.environ["WORKER_MODE"] = "http"
-    serve_http(Spawner(os.environ), args.host, args.port)
+    spawner = Spawner(os.environ)
 
+    from vllm_worker.serving.ways_in import serve_http
 
-def serve_http(spawner: Spawner, host: str | None = None, port: int | None = None) -> NoReturn:
-    from vllm_worker.serving.http import HttpServer
-    from vllm_worker.serving.worker import run_worker
-
-    run_worker(
-        spawner,
-        lambda worker: HttpServer(worker).run(host or worker.settings.http_host, port or worker.settings.port),
-    )
+    serve_http(spawner, args.host, args.port)

@@ -1,0 +1,26 @@
+"""Runs the worker behind RunPod's queue, or behind plain HTTP. Each imports only what it needs."""
+
+from typing import NoReturn
+
+from vllm_worker.engine.spawner import Spawner
+from vllm_worker.serving.worker import run_worker
+
+
+def serve_queue(spawner: Spawner) -> int:
+    from vllm_worker.serving import sdk
+    from vllm_worker.serving.queue import Dispatcher
+
+    def dispatch() -> NoReturn:
+        run_worker(spawner, lambda worker: Dispatcher(worker, sdk.JobApi()).run())
+
+    sdk.start(dispatch)
+    return 0
+
+
+def serve_http(spawner: Spawner, host: str | None = None, port: int | None = None) -> NoReturn:
+    from vllm_worker.serving.http import HttpServer
+
+    run_worker(
+        spawner,
+        lambda worker: HttpServer(worker).run(host or worker.settings.http_host, port or worker.settings.port),
+    )
