@@ -57,6 +57,11 @@ def test_faults_of_the_name_are_told_apart(hub, find, repo, env, code, words):
     assert words in str(failure)
 
 
+def test_a_mirror_need_not_serve_the_results_of_training_that_it_lists(hub, fetch):
+    hub.repos["org/model"] = Repo({"all_results.json": b"{}"} | repo_files(), withheld=("all_results.json",))
+    assert (fetch() / WEIGHTS).exists()
+
+
 @pytest.mark.parametrize("status", [429, 500, 502, 503])
 def test_an_outage_is_retried_and_never_reported_as_not_found(hub, find, status):
     hub.repos["org/model"] = Repo(repo_files())

@@ -16,6 +16,7 @@ COMMIT = "c0ffee" + "0" * 34
 class Repo:
     files: dict
     sizes: dict = field(default_factory=dict)  # claimed in place of the real ones
+    withheld: tuple = ()  # listed, and not served
     gated: bool = False
     private: bool = False
     revisions: tuple = ("main", COMMIT)
@@ -63,6 +64,8 @@ class Hub:
             return web.json_response({"id": repo_id, "sha": COMMIT, "siblings": siblings})
         if repo.gated and not allowed:
             return refusal(403 if offered else 401, "GatedRepo")
+        if match[3] in repo.withheld:
+            return web.Response(status=404)
         if match[3] not in repo.files:
             return refusal(404, "EntryNotFound")
         return await self._send(request, match[3], repo.files[match[3]])

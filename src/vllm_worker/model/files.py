@@ -12,7 +12,8 @@ _REDUNDANT = re.compile(
     r"|(onnx|openvino|coreml|original|metal|mlx|tf|tflite)/.*"  # for other runtimes
     r"|.*\.(h5|msgpack|ot|tflite|mlmodel|nemo|llamafile|keras)|(model|(en|de)coder)[^/]*\.onnx[^/]*|openvino[^/]*"
     r"|(checkpoint-\d+|global_step\d+|runs|wandb|logs)/.*|.*\.tfevents\..*"  # left over from training
-    r"|(training_args|optimizer|scheduler|scaler|rng_state)[^/]*\.(bin|pth?)|trainer_state\.json",
+    r"|(training_args|optimizer|scheduler|scaler|rng_state)[^/]*\.(bin|pth?)|trainer_state\.json"
+    r"|(all|train|eval|test|predict)_results\.json",
     re.IGNORECASE,
 )
 _TENSORS = re.compile(r".*\.(safetensors|bin|pth?|ckpt|gguf|tensors|onnx|npz)")

@@ -73,7 +73,7 @@ class Repo:
             commit = info.sha
             # The listing of a gated repo is public, so only a file shows whether we may read it. A mirror's files
             # can also be of another commit than its listing.
-            probe = next((name for name in names if name.endswith((".json", ".gguf"))), None)
+            probe = _file_to_probe(names)
             if probe:
                 url = hub.hf_hub_url(info.id, probe, revision=reference.revision)
                 commit = hub.get_hf_file_metadata(url, token=token, timeout=_TIMEOUT_S).commit_hash or commit
@@ -146,6 +146,14 @@ class Repo:
 
     def _call(self, call: Callable[[], T]) -> T:
         return _with_retries(call, self.reference, self.token)
+
+
+def _file_to_probe(names: list[str]) -> str | None:
+    """A mirror may list files that it does not serve, so this is one that any start needs."""
+    for name in ("config.json", "params.json", "adapter_config.json", "tokenizer_config.json"):
+        if name in names:
+            return name
+    return next((name for name in names if name.endswith((".json", ".gguf"))), None)
 
 
 def needs_a_token(reference: Reference) -> bool:
