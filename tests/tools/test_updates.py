@@ -59,6 +59,13 @@ def test_a_model_replaces_the_settings_and_nothing_else(api, prod, small, comman
     assert "HF_TOKEN stays a reference" in done.said
 
 
+def test_a_model_keeps_the_secrets_that_were_typed_into_the_endpoint(api, prod, small, command):
+    secrets = {"HF_TOKEN": SECRET, "API_KEY": "open-sesame"}
+    prod["env"] |= secrets
+    assert command(*UPDATE, small, *IMAGE).code == 0
+    assert {name: prod["env"].get(name) for name in secrets} == secrets
+
+
 def test_a_secret_changes_when_it_is_named(api, prod, small, command):
     command(*UPDATE, small, "--env", "HF_TOKEN={{ RUNPOD_SECRET_newer }}", HF_TOKEN=SECRET)
     assert prod["env"]["HF_TOKEN"] == "{{ RUNPOD_SECRET_newer }}"
