@@ -75,7 +75,13 @@ _NAMES = {
     "engine.forkserver": {"Event": "engine.protocol:Message"},
     "engine.head_start": {"HeadStart": "engine.spawner:Spawner"},
     "engine.output": {"Output": "engine.log_reader:LogReader"},
-    "engine.recovery": {"Caution": "startup.ladder:Precautions", "safer_options": "compat:_safer_options"},
+    "engine.gate": {"Ticket": "compat_classes:Ticket", "Gate": "compat_classes:Gate"},
+    "engine.launcher": {"Engine": "compat_classes:Engine"},
+    "engine.recovery": {
+        "Caution": "compat_classes:Caution",
+        "safer_options": "compat:_safer_options",
+        "after_failed_start": "compat:_after_failed_start",
+    },
     "commands.fit": {"Result": "compat:_FitResult"},
     "fit.case": {"Case": "plan.setup:Setup"},
     "jobs.exchange": {"Timing": "compat:Timing", "Exchange": "compat:Exchange"},
@@ -83,7 +89,7 @@ _NAMES = {
 }
 # Methods and properties that a class gets back once its old module is imported.
 _MEMBERS = {
-    "engine.gate": {"Ticket.standing": "_standing"},
+    "engine.recovery": {"Precautions.spawn": "_spawn"},
     "engine.preflight": {"Prepared.case": "_case"},
     "engine.process": {"EngineProcess.start": "_start"},
     "jobs.runner": {"Runner.run": "_run"},
@@ -151,12 +157,18 @@ def _taking_old_names(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+_spawn = property(lambda precautions: "fork" in precautions.dropped_features)
 _case = property(lambda prepared: prepared.setup)
-_standing = property(lambda ticket: ticket.suspicion)
 
 
 def _safer_options(options: Any, caution: Any, batch: Any, measured: Any = None) -> Any:
     return caution.changes(options, batch, measured)
+
+
+def _after_failed_start(caution: Any, failure: Any, chosen: Any = ()) -> Any:
+    """It knows of no earlier attempts. So it counts this one twice, or a kill would be tried again for ever."""
+    failed = [_resolve("startup.ladder:FailedStart")(caution, failure) for _ in range(2)]
+    return _resolve("startup.ladder:after_failed_starts")(failed, chosen)
 
 
 async def _start(

@@ -86,7 +86,8 @@ class Cause:
     exception_text: str | None = None
     hardware: bool = False  # such as an ECC error, which no request and no setting causes
     weights_gib_per_gpu: float | None = None
-    feature: str | None = None  # the engine died inside the code of this feature
+    feature: str | None = None  # the evidence points to this feature
+    package: str | None = None  # whose code raised the exception
 
     @property
     def is_about_size(self) -> bool:

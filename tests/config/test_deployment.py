@@ -190,6 +190,8 @@ def test_the_engines_server_and_the_token_are_never_flags(read, schema):
         ({"VLLM_EXTRA_ARGS": "--api_key=none"}, "", ["none"]),
         ({"VLLM_EXTRA_ARGS": "--api-key one", "VLLM_API_KEY": "a,b"}, "", ["a,b", "one"]),
         ({"API_KEY": '["one", "two"]'}, "", ["one", "two"]),
+        ({"API_KEY": "one", "VLLM_API_KEY": "two"}, "", ["one", "two"]),
+        ({"API_KEY": "one", "VLLM_EXTRA_ARGS": "--api-key="}, "api-key:", ["one"]),
         ({"API_KEY": "[odd"}, "", ["[odd"]),
         ({}, "api-key: 0123", ["0123"]),
         ({}, "api_key: [one, two]", ["one", "two"]),
@@ -254,3 +256,13 @@ def test_fuzz_any_environment_is_read_or_refused(schema, env):
 
 def test_a_name_that_people_try_gets_a_hint(read):
     assert read(TOOL_PARSER="hermes").notes == ["'TOOL_PARSER' is not a setting. Did you mean TOOL_CALL_PARSER?"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "yaml"), [("--api-key=", ""), ("--api-key ''", ""), ("", "api-key:"), ("", "api_key: ''")]
+)
+def test_an_empty_key_is_warned_of(schema, tmp_path, arguments, yaml):
+    (tmp_path / "flags.yaml").write_text(yaml)
+    env = {"MODEL_NAME": "org/model", "VLLM_EXTRA_ARGS": arguments, "VLLM_CONFIG_FILE": str(tmp_path / "flags.yaml")}
+    (note,) = read_deployment(env, schema).notes
+    assert "anyone can call HTTP mode" in note

@@ -19,7 +19,7 @@ from vllm_worker.engine.installation import Installation, engine_environment
 from vllm_worker.plan.hardware import find_hardware
 from vllm_worker.plan.memory import batch_limits
 from vllm_worker.plan.verdict import make_plan
-from vllm_worker.startup.ladder import MeasuredCache, Precautions
+from vllm_worker.startup.precautions import MeasuredCache, Precautions
 from vllm_worker.units import GIB
 
 PRESETS = json.loads((ROOT / "builder/presets.json").read_text())

@@ -2,12 +2,14 @@
 
 import pytest
 
+from tests.support.ladder import attempts_while
 from vllm_worker.config import images
 from vllm_worker.diagnosis import remedies
 from vllm_worker.diagnosis.causes import Evidence, diagnose_death, stalled_start, start_timeout_s
 from vllm_worker.diagnosis.pasted_log import diagnose_log
 from vllm_worker.diagnosis.remedies import CurrentSettings
-from vllm_worker.startup.ladder import FEATURES_CHOICE, Precautions, after_death, after_failed_start
+from vllm_worker.startup.ladder import after_death
+from vllm_worker.startup.precautions import Precautions
 
 TWO_CARDS = {"tensor_parallel_size": 2}
 OVERFLOW = (
@@ -46,18 +48,12 @@ def died_of(error, functions="", *, was_ready=False, **settings):
     return diagnose_death(Evidence(was_ready, [raised]), CurrentSettings(TWO_CARDS, **settings))
 
 
-def attempts_while(failure):
-    tried = [Precautions()]
-    while following := after_failed_start(tried[-1], failure, [FEATURES_CHOICE]):
-        tried.append(following)
-    return tried
-
-
 @each_cause
 def test_the_cure_is_tried_by_the_third_start_and_diagnose_names_it(functions, error, cure):
     variable, _, value = cure.partition("=")
     tried = attempts_while(died_of(error, functions))
-    assert (tried[2].cures[0][variable], tried[1].is_plain, tried[-1].is_plain) == (value, False, True)
+    cured = tried[1] if tried[1].cures else tried[2]
+    assert (cured.cures[0][variable], cured.is_plain, tried[-1].is_plain) == (value, False, True)
     assert cure in diagnose_log(f"{functions}\n{error}").fix
 
 
@@ -105,4 +101,24 @@ def test_a_hang_is_cut_short_only_while_it_has_a_cure(phase, now, timeout_s):
 
 def test_the_start_after_a_hang_on_two_cards_has_peer_to_peer_off():
     hang = stalled_start(90, "setup", CurrentSettings(TWO_CARDS), ran_out_of_time=True)
-    assert after_failed_start(Precautions(), hang).cures == (remedies.NO_P2P.sets,)
+    assert attempts_while(hang)[1].cures == (remedies.NO_P2P.sets,)
+
+
+@pytest.mark.parametrize(
+    ("error", "package", "feature"),
+    [
+        ("TypeError: It is odd", "vllm", "early_setup"),
+        ("RuntimeError: CUDA out of memory", "torch", None),
+        ("RuntimeError: Cannot find any model weights", "vllm_worker", "early_setup"),
+    ],
+)
+def test_an_error_that_only_passes_through_a_feature_counts_against_it_if_no_rule_knows_it(error, package, feature):
+    kind, _, message = error.partition(": ")
+    raised = {"chain": [{"types": [kind], "message": message}], "functions": [], "features": ["early_setup"]}
+    assert diagnose_death(Evidence(False, [raised | {"package": package}]), {}).cause.feature == feature
+
+
+def test_a_fork_that_cannot_use_the_card_or_stands_idle_points_to_that_feature():
+    idle = stalled_start(45, "setup", CurrentSettings(), ran_out_of_time=False)
+    too_late = died_of("RuntimeError: Cannot re-initialize CUDA in forked subprocess.")
+    assert idle.cause.feature == too_late.cause.feature == "fork"

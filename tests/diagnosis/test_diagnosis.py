@@ -177,7 +177,14 @@ def test_a_serving_engines_exception_is_quoted_without_the_requests_words():
         "literals": "The stop is bad",
     }
     evidence = Evidence(True, [{"chain": [link], "functions": []}], requests=[{"prompt": "The bad\nzanzibar"}])
-    assert diagnose_death(evidence, {}).message == "The engine died of ValueError: The stop … of … is bad at step 12."
+    assert diagnose_death(evidence, {}).message == "The engine died of ValueError: The stop … of … is bad at step …."
+
+
+@pytest.mark.parametrize("ids", ["[9707, 11, 1879]", "tensor([9707,   11])", "9707", "{9707: 11}", "id=9707."])
+def test_token_ids_are_hidden_and_sizes_are_not(ids):
+    link = {"types": ["ValueError"], "message": f"Bad {ids} in 1.50 GiB or 512 MiB", "literals": "Bad in or"}
+    failure = diagnose_death(Evidence(True, [{"chain": [link], "functions": []}], requests=[{"prompt": "Hello"}]), {})
+    assert re.findall(r"\d[\d.]*", failure.message) == ["1.50", "512"]
 
 
 @pytest.mark.parametrize(

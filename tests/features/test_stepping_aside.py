@@ -17,7 +17,6 @@ CPU_ENGINE = Installation.find(os.environ).python
 FIELDS = "extra_args min_tokens presence_penalty frequency_penalty bad_words thinking_token_budget repetition_detection"
 # By the name in vLLM, the features that need it.
 ON_THE_CPU = {
-    "is_sleeping": ["evidence"],
     "VLLM_WORKER_MULTIPROC_METHOD": ["cpu_start"],
     "allocate_kv_cache": ["cpu_start"],
     "_read_safetensors_metadata_in_dir": ["early_setup"],
@@ -107,16 +106,16 @@ def test_a_feature_that_breaks_the_start_is_dropped_and_the_model_is_not_blamed(
     """cpu_start stands in for torch.zeros there, and knows no such argument."""
     pattern = r"(?s)(def allocate_kv_cache\(.*?torch\.zeros\(.*?)dtype="
     with deployed(one_layer | changed_vllm(CPU_ENGINE, tmp_path, pattern, r"\1pin_memory=False, dtype=")) as endpoint:
-        assert endpoint.output(STREAM)["worker"]["features"] == []
-        assert "tried again on plain vLLM" in endpoint.worker.log
+        assert endpoint.output(STREAM)["worker"]["features"] == [each for each in CPU_FEATURES if each != "cpu_start"]
+        assert endpoint.worker.log.count("The start failed") == 1
 
 
 def test_a_feature_that_breaks_under_a_job_is_dropped_and_the_job_is_served(one_layer, tmp_path):
     """resume reads this attribute of each output."""
     with deployed(one_layer | renamed(CPU_ENGINE, tmp_path, "stop_reason")) as endpoint:
         reply = endpoint.output(STREAM)
-        assert (reply["usage"]["output"], reply["worker"]["features"], reply["worker"]["replays"]) == (8, [], 1)
-        assert "started again on plain vLLM" in endpoint.worker.log
+        assert (reply["usage"]["output"], reply["worker"]["replays"]) == (8, 1)
+        assert reply["worker"]["features"] == [each for each in CPU_FEATURES if each != "resume"]
 
 
 @pytest.mark.thorough

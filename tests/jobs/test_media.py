@@ -3,7 +3,9 @@
 import asyncio
 import base64
 import io
+import socket
 
+import aiodns
 import aiohttp
 import pytest
 from aiohttp import web
@@ -14,6 +16,7 @@ from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
 from vllm_worker.failures import Failure
 from vllm_worker.jobs.media import inline_media, is_public
+from vllm_worker.jobs.memory import RequestMemory
 
 ALLOWED = {"ALLOW_PRIVATE_MEDIA_URLS": "true"}
 INLINED = "data:image/png;base64,cG5n"
@@ -133,6 +136,42 @@ async def test_a_redirect_to_a_private_address_is_refused(server, asked, monkeyp
     with pytest.raises(Failure, match="private, loopback or link-local"):
         await inlined(PARTS[0](f"{server}/moved?to={server.replace('127.0.0.1', 'localhost')}/a.png"))
     assert asked == ["/moved"]
+
+
+@pytest.mark.parametrize(
+    ("number", "c_ares_code", "is_retryable"),
+    [(socket.EAI_AGAIN, None, True), (socket.EAI_NONAME, None, False), (None, 12, True), (None, 4, False)],
+)
+async def test_a_name_that_cannot_be_looked_up_for_now_is_retryable(monkeypatch, number, c_ares_code, is_retryable):
+    async def look_up(*arguments, **options):
+        raise OSError(number, "No answer") from (c_ares_code and aiodns.error.DNSError(c_ares_code, "No answer"))
+
+    monkeypatch.setattr(aiohttp.resolver.DefaultResolver, "resolve", look_up)
+    with pytest.raises(Failure) as raised:
+        await inlined(PARTS[0]("http://media.invalid/a.png"), VLLM_MEDIA_FETCH_MAX_RETRIES="1")
+    assert raised.value.retryable == is_retryable
+
+
+async def test_all_requests_together_hold_no_more_media_than_the_bound_and_all_are_served():
+    media_bytes, held_bytes, shares = 1_500_000, [], []
+    memory = RequestMemory(max_bytes=3 * media_bytes)
+    env = ALLOWED | {"MODEL_NAME": "org/model", "VLLM_AUDIO_FETCH_TIMEOUT": "1", "VLLM_MEDIA_FETCH_MAX_RETRIES": "1"}
+
+    async def handle(request):
+        return web.Response(body=bytes(media_bytes))
+
+    async def request(url):
+        with memory.share() as share:
+            shares.append(share)
+            body = {"messages": [{"content": [{"audio_url": url}]}]}
+            await inline_media(body, read_deployment(env, WITHOUT_ENGINE), memory=share)
+            held_bytes.append(sum(each.size_bytes for each in shares))
+            await asyncio.sleep(0.15)  # so the last ones wait for longer than a try may take
+
+    async with serving(handle) as url:
+        await asyncio.gather(*(request(url) for _ in range(16)))
+    assert len(held_bytes) == 16
+    assert media_bytes < max(held_bytes) < 3 * media_bytes + 2 * media_bytes + 16 * 2**18
 
 
 def image(side, kind):

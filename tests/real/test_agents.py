@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -11,7 +10,7 @@ import pytest
 from tests.support.endpoint import completion, deployed, events_in, failure_of, in_thread, over_http, serving, text_in
 from tests.support.hub import Hub, Repo
 from tests.support.manual import guide, run_example
-from tests.support.models import safetensors, write_files
+from tests.support.models import adapter, write_files
 from tests.support.processes import WITH_FAULTS, wait_until
 
 TEMPLATE = """{% if tools %}Call these as <tool_call>{"name": ..., "arguments": ...}</tool_call>: {{ tools | tojson }}
@@ -19,14 +18,6 @@ TEMPLATE = """{% if tools %}Call these as <tool_call>{"name": ..., "arguments": 
 <|im_start|>assistant {% if enable_thinking is false %}<think></think>{% endif %}"""
 CALL = '<think>I should look.</think><tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
 WEIGHTS = "adapter_model.safetensors"
-
-
-def adapter(strength=1.0, rank=8, width=64, module="self_attn.o_proj", **config):
-    prefix = f"base_model.model.model.layers.0.{module}"
-    tensors = {f"{prefix}.lora_A.weight": ("F32", [rank, width]), f"{prefix}.lora_B.weight": ("F32", [width, rank])}
-    config = {"r": rank, "lora_alpha": 64, "target_modules": ["o_proj"], "base_model_name_or_path": "org/base"} | config
-    fill = struct.pack("<5f", *(strength * value for value in (0.3, -0.2, 0.1, 0.25, -0.15)))
-    return {"adapter_config.json": json.dumps(config).encode(), WEIGHTS: safetensors(tensors, fill)}
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +95,7 @@ def test_an_adapter_is_fetched_once_however_many_ask(endpoint, world):
 
 def test_jobs_that_wait_for_an_adapter_hold_no_slot_and_fail_as_retryable(endpoint, world):
     world.repos["acme/slow"], world.mishaps = Repo(adapter(3)), ["stall"]
-    job_ids = [endpoint.submit(completion(model="acme/slow")) for _ in range(8)]
+    job_ids = [endpoint.submit(completion(model="acme/slow")) for _ in range(3)]
     wait_until(lambda: not world.mishaps)
 
     assert text_of(endpoint, "org/base")

@@ -26,7 +26,7 @@ def test_a_kv_cache_too_small_at_start_is_reported_to_every_job(one_layer):
     ("fault", "cure"),
     [
         ("oom", "set KV_CACHE_MEMORY_BYTES="),
-        pytest.param("unless_spawned", "tried again with spawn", marks=pytest.mark.thorough),
+        pytest.param("unless_spawned", "Features: evidence, early_setup,", marks=pytest.mark.thorough),
     ],
 )
 def test_a_failed_start_is_cured(one_layer, fault, cure):
@@ -70,7 +70,7 @@ def test_a_start_that_stands_still_names_its_phase_and_tells_one_job(one_layer):
 def test_the_same_exception_at_two_starts_is_the_deployments(one_layer):
     with deployed(one_layer | WITH_FAULTS | {"FAULT_AT_START": "bug"}) as endpoint:
         failure = endpoint.failure(completion())
-        assert "tried again on plain vLLM" in endpoint.worker.log
+        assert "set ENGINE_FEATURES=none" in endpoint.worker.log
     assert (failure["code"], failure["retryable"]) == ("invalid_config", False)
     assert "ValueError: The moon is in the wrong phase" in failure["message"]
 

@@ -89,7 +89,7 @@ def test_without_replays_the_client_retries_until_the_budget_is_spent(one_layer,
         assert endpoint.worker.process.wait(120) == 1
 
 
-def test_jobs_are_fetched_ahead_only_while_short_ones_are_ending(one_layer):
+def test_no_long_job_is_taken_before_it_can_begin_even_right_after_short_ones(one_layer):
     async def far_away(request, handler):
         await asyncio.sleep(0.15)
         return await handler(request)
@@ -97,7 +97,7 @@ def test_jobs_are_fetched_ahead_only_while_short_ones_are_ending(one_layer):
     def taken_of_five_endless_jobs():
         ids = [endpoint.submit(completion(**ENDLESS)) for _ in range(5)]
         wait_until(lambda: endpoint.engine_gauge("num_requests_running") == 4)
-        time.sleep(2)  # for a poll, if there is one; and the worker forgets the short jobs
+        time.sleep(2)  # for a poll, if there is one
         taken = [endpoint.status(job_id)["status"] for job_id in ids].count("IN_PROGRESS")
         for job_id in reversed(ids):
             endpoint.http.post(f"/cancel/{job_id}")
@@ -107,7 +107,6 @@ def test_jobs_are_fetched_ahead_only_while_short_ones_are_ending(one_layer):
     with deployed(one_layer | WITH_FAULTS | {"MAX_CONCURRENCY": "4"}) as endpoint:
         endpoint.interfere = far_away
         endpoint.output(completion())
-        assert taken_of_five_endless_jobs() == 4
-        for _ in range(200):
+        for _ in range(100):
             endpoint.submit(completion(max_tokens=1))
-        assert taken_of_five_endless_jobs() == 5
+        assert taken_of_five_endless_jobs() == 4

@@ -164,6 +164,7 @@ def test_both_paths_answer_as_vllm_does(servers, route, body):
     ("method", "path", "headers"),
     [
         ("OPTIONS", "/v1/completions", ORIGIN | PREFLIGHT | {"Authorization": ""}),
+        ("OPTIONS", "/v1/responses", ORIGIN | PREFLIGHT | {"Authorization": ""}),
         ("OPTIONS", "/v1/completions", PREFLIGHT | {"Origin": "https://other.example"}),
         ("POST", "/v1/completions", ORIGIN),
         ("POST", "/llm/v1/completions", {"x-tenant": "acme", "x-api-key": "the tenant's own"}),
@@ -257,14 +258,16 @@ def test_an_adapter_that_is_loaded_at_run_time_is_checked(servers, tmp_path):
 def test_embeddings_that_are_not_finite_are_refused(servers):
     script = (
         "import base64, io, torch\n"
-        "for value in (0.5, float('nan'), 3e38):\n"
-        "    torch.save(torch.full((4, 64), value), saved := io.BytesIO())\n"
+        "tensors = [torch.full((4, 64), value) for value in (0.5, float('nan'), 3e38)]\n"
+        "for tensor in [*tensors, *(each.to(torch.float8_e4m3fn) for each in tensors[:2])]:\n"
+        "    torch.save(tensor, saved := io.BytesIO())\n"
         "    print(base64.b64encode(saved.getvalue()).decode())"
     )
     tensors = subprocess.check_output([Installation.find(os.environ).python, "-c", script], text=True).split()
     bodies = [{"prompt_embeds": tensor, "max_tokens": 1} for tensor in tensors]
 
-    assert [servers.http.post("/v1/completions", json=body).status_code for body in bodies] == [200, 400, 400]
+    statuses = [servers.http.post("/v1/completions", json=body).status_code for body in bodies]
+    assert statuses == [200, 400, 400, servers.plain.post("/v1/completions", json=bodies[3]).status_code, 400]
     assert "The engine is down" not in servers.worker.log
 
 

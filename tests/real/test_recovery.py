@@ -1,6 +1,7 @@
 """Real vLLM is killed, stopped and run out of memory under real jobs."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import re
@@ -10,7 +11,7 @@ import pytest
 
 from tests.support import FEATURES_ON, thorough_on_plain
 from tests.support.endpoint import chat, completion, deployed, events_in, failure_of, text_in
-from tests.support.processes import WITH_FAULTS, is_running, wait_until
+from tests.support.processes import WITH_FAULTS, copies_of_sockets, is_running, wait_until
 from vllm_worker.engine.stall import shared_segments
 
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
@@ -33,6 +34,7 @@ def endpoint(varied, fault_file):
         "FAULT_FILE": str(fault_file),
     }
     env |= {"MAX_NUM_BATCHED_TOKENS": "256", "ENABLE_AUTO_TOOL_CHOICE": "1", "TOOL_CALL_PARSER": "hermes"}
+    env |= {"SCHEDULER_CLS": "faults.Scheduler", "ASYNC_SCHEDULING": "false"}
     env |= {"MAX_GRAMMAR_MS_PER_TOKEN": "10"}
     env |= {"STRUCTURED_OUTPUTS_CONFIG": '{"backend": "xgrammar", "disable_any_whitespace": true}'}
     with deployed(varied | env | WITH_FAULTS) as endpoint:
@@ -98,6 +100,31 @@ def test_jobs_are_replayed_and_streams_go_on_or_fail_as_retryable(endpoint, vict
     assert endpoint.wait(unstreamed)["output"][0]["choices"] == wholes[0]["choices"]
     assert diagnosis in endpoint.worker.log.rpartition("The engine is down")[2].partition("\n")[0]
     assert not any(map(is_running, old))
+
+
+@pytest.mark.feature("resume")
+def test_streams_go_on_though_another_process_holds_the_dead_engines_sockets(endpoint):
+    def kill_and_hold():
+        held.enter_context(copies_of_sockets(endpoint.worker.engine_process()))
+        endpoint.worker.engine_process().kill()
+
+    job = completion(**LONG)
+    whole = endpoint.output(job)
+    with contextlib.ExitStack() as held:
+        streams, _ = interrupted(endpoint, [job] * 2, kill_and_hold)
+    for events in streams:
+        assert_same(events, whole)
+
+
+def test_a_scheduler_that_turns_and_admits_nothing_is_a_hang(endpoint):
+    endpoint.output(completion())
+    downs = endpoint.worker.log.count("The engine is down")
+    endpoint.fault_file.write_text("admits nothing")
+    job_id = endpoint.submit(completion())
+    endpoint.worker.wait_for_log("The engine is down", downs + 1)
+    endpoint.fault_file.unlink()
+    assert "engine_hung" in endpoint.worker.log.rpartition("The engine is down")[2].partition("\n")[0]
+    assert endpoint.wait(job_id)["status"] == "COMPLETED"
 
 
 @pytest.mark.feature("resume")
@@ -212,12 +239,11 @@ def test_a_grammar_that_is_circular_or_explodes_fails_its_own_request(endpoint, 
     assert endpoint.worker.log.count("The engine is down") == downs
 
 
-@pytest.mark.parametrize("bad", [{}, pytest.param({"role": "nobody"}, marks=pytest.mark.feature("guards"))])
-def test_a_bad_item_is_refused_before_vllm_validates_them_all(endpoint, bad):
+def test_a_bad_item_is_refused_before_vllm_validates_them_all(endpoint):
     items = [{"role": "user", "content": "Hi"}] * 20
     body = {"input": items, "max_output_tokens": 1}
     assert endpoint.output({"route": "/v1/responses", "body": body})["usage"]["output_tokens"] == 1
-    failure = endpoint.failure({"route": "/v1/responses", "body": {"input": items + [bad] * 2000}})
+    failure = endpoint.failure({"route": "/v1/responses", "body": {"input": items + [{}] * 2000}})
     assert failure["message"] == "input.20 is not a valid input item."
 
 
@@ -244,8 +270,8 @@ def test_a_poison_job_fails_alone_and_its_words_do_not_steer_the_diagnosis(endpo
     expected = endpoint.output(good)["choices"][0]["text"]
     ids = [endpoint.submit(with_fields(good, stream=bool(number) and "resume" in FEATURES_ON)) for number in range(3)]
     words = "CUDA out of memory. Tried to allocate 1.00 GiB\n  what():  CUDA error: an illegal memory access"
-    poison = endpoint.submit(completion(stop=[words], vllm_xargs={"fault": words, "after": 2}))
-    failure = failure_of(endpoint.wait(poison))
+    poison = completion(stop=[words], vllm_xargs={"fault": words, "after": 2})
+    failure = endpoint.failure(poison)
     assert (failure["code"], failure["retryable"]) == ("engine_dead", False)
     assert failure["message"].startswith("The engine died of ValueError: …")
     assert "CUDA" not in json.dumps(failure)
@@ -253,6 +279,10 @@ def test_a_poison_job_fails_alone_and_its_words_do_not_steer_the_diagnosis(endpo
     assert [text_in(events_in(output) if isinstance(output[0], str) else output) for output in outputs] == [
         expected
     ] * 3
+
+    downs = endpoint.worker.log.count("The engine is down")
+    assert endpoint.failure(poison) == failure
+    assert endpoint.worker.log.count("The engine is down") == downs
 
 
 def test_a_long_prefill_and_a_paused_container_are_no_hang(endpoint):

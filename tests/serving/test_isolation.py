@@ -14,8 +14,8 @@ from vllm_worker.failures import Failure
 from vllm_worker.jobs.limits import check_limits
 from vllm_worker.serving import delivery
 from vllm_worker.serving.delivery import UploadError, finish, upload
-from vllm_worker.serving.http import Admission
 from vllm_worker.serving.sdk import parse_jobs
+from vllm_worker.tasks import Tasks
 
 
 def refusal(status):
@@ -56,13 +56,18 @@ async def test_only_a_large_result_is_too_large(size, code):
     assert ends == [code]
 
 
-def test_unfinished_uploads_are_bounded_and_shut_out_no_small_request():
-    admission = Admission(largest_body_bytes=10**6)
-    with admission.place() as large, admission.place() as another, admission.place() as small:
-        admission.grow(large, 4 * 10**6)
-        with pytest.raises(Failure, match="worker_busy"):
-            admission.grow(another, 10**6)
-        admission.grow(small, 1000)
+@pytest.mark.parametrize("error", [aiohttp.ServerDisconnectedError(), TimeoutError(), refusal(504)])
+async def test_a_result_is_sent_again_when_nobody_knows_whether_it_arrived(error, monkeypatch):
+    monkeypatch.setattr(delivery, "RESULT_PAUSES_S", (0, 0))
+    posts = []
+
+    async def post(job_id, body):
+        posts.append(body)
+        if len(posts) == 1:
+            raise error
+
+    await finish("job", b"{}", post)
+    assert posts == [b"{}"] * 2
 
 
 def logging_script(*lines):
@@ -90,7 +95,7 @@ async def test_a_chunk_that_only_repeats_the_result_does_not_hold_it_up_and_is_n
         await may_end.wait()
         stored.set()
 
-    await asyncio.wait_for(delivery._try_chunk("a", b"{}", hang), 10)
+    await asyncio.wait_for(delivery._try_chunk("a", b"{}", hang, Tasks()), 10)
     may_end.set()
     await asyncio.wait_for(stored.wait(), 10)
 
@@ -104,5 +109,5 @@ async def test_a_pause_of_the_worker_does_not_let_a_result_overtake_its_chunk(mo
         await asyncio.sleep(0.001)
         stored.append(job_id)
 
-    await delivery._try_chunk("a", b"{}", post_across_a_pause)
+    await delivery._try_chunk("a", b"{}", post_across_a_pause, Tasks())
     assert stored == ["a"]

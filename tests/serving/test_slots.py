@@ -1,10 +1,9 @@
 import asyncio
 
-from hypothesis import given
-from hypothesis import strategies as st
+import pytest
 
-from vllm_worker.serving import queue
-from vllm_worker.serving.queue import Slots
+from vllm_worker.serving import slots as slots_module
+from vllm_worker.serving.slots import Slots
 
 
 def full(count):
@@ -14,64 +13,42 @@ def full(count):
     return slots
 
 
-def test_a_job_that_is_fetched_ahead_runs_only_in_a_free_slot():
+def test_a_job_that_only_uploads_makes_room():
     slots = full(2)
-    assert (slots.room(), slots.room(ahead=1)) == (0, 1)
-    turn = slots.add("next")
-    assert (slots.room(ahead=1), turn.is_set()) == (0, False)
-    slots.free(0, now_s=0)
-    assert (slots.room(), turn.is_set()) == (0, True)
+    assert slots.room() == 0
+    slots.free(0)
+    assert slots.room() == 1
 
 
-def test_as_many_are_fetched_ahead_as_were_lately_answered_in_a_round_trip():
-    slots = full(128)
-    for job in range(100):
-        slots.free(job, now_s=job / 100)
-    assert slots.answers_per_round_trip(0.05, now_s=0.995) == 5
-    assert slots.answers_per_round_trip(0.005, now_s=0.995) == 0  # its jobs are long
-    assert slots.answers_per_round_trip(0.05, now_s=2) == 0
+@pytest.mark.parametrize(("count", "most_held"), [(1, 2), (4, 8), (128, 192)])
+def test_at_most_twice_the_slots_are_held_and_the_heartbeat_stays_short(count, most_held):
+    slots, held = Slots(lambda: count, lambda: None), 0
+    while slots.room() > 0:
+        slots.add(held)
+        slots.free(held)
+        held += 1
+    assert held == most_held
 
 
-def test_the_heartbeat_stays_short_enough():
-    assert full(128).room(ahead=128) == 64
+async def test_a_job_that_waits_for_another_host_gives_up_its_slot_and_comes_back_first(monkeypatch):
+    monkeypatch.setattr(slots_module, "_BRIEF_WAIT_S", 0)
+    slots, arrived, order = full(1), asyncio.Event(), []
 
-
-@given(st.integers(1, 4), st.lists(st.tuples(st.sampled_from(["take", "answer", "leave"]), st.integers(0, 9))))
-def test_fuzz_never_too_many_run_or_wait(count, steps):
-    slots, turns, answered, running = Slots(lambda: count, lambda: None), {}, set(), []
-    for number, (step, pick) in enumerate(steps):
-        if step == "take" and slots.room(ahead=pick) > 0:
-            turns[number] = slots.add(number)
-        elif step == "answer" and running:
-            slots.free(job := running[pick % len(running)], now_s=number)
-            answered.add(job)
-        elif step == "leave" and turns:
-            slots.remove(job := list(turns)[pick % len(turns)])
-            del turns[job]
-        running = [job for job, turn in turns.items() if turn.is_set() and job not in answered]
-        waiting = [job for job, turn in turns.items() if not turn.is_set()]
-        assert len(running) <= count
-        assert len(running) == count or not waiting
-        assert len(waiting) <= count
-
-
-async def test_jobs_that_wait_for_another_host_hold_no_slot_and_come_back_first(monkeypatch):
-    monkeypatch.setattr(queue, "_BRIEF_WAIT_S", 0)
-    slots, arrived, back = full(1), asyncio.Event(), []
-
-    async def wait_aside(job):
-        async with slots.aside(job):
+    async def wait_aside():
+        async with slots.aside(0):
             await arrived.wait()
-        back.append(job)
+        async with slots.slot(0):
+            order.append("back")
 
-    waiting = asyncio.create_task(wait_aside(0))
+    waiting = asyncio.create_task(wait_aside())
     await asyncio.sleep(0.01)
-    assert (slots.room(), slots.add("other").is_set()) == (1, True)
+    assert slots.room() == 1
 
-    later = slots.add("later")
-    arrived.set()
-    await asyncio.sleep(0.01)
-    assert back == []
-    slots.free("other", now_s=0)
+    slots.add("other")
+    async with slots.slot("other"):
+        arrived.set()
+        await asyncio.sleep(0.01)
+        order.append("other")
+    assert slots.room() == 0
     await waiting
-    assert not later.is_set()
+    assert order == ["other", "back"]

@@ -1,5 +1,6 @@
 """Programs that were written against a released version keep working."""
 
+import asyncio
 import pkgutil
 import sys
 from pathlib import Path
@@ -60,3 +61,25 @@ def test_parameters_are_taken_under_their_old_names(tmp_path):
     caution = after_death(caution=Caution(), failure=Failure("gpu_out_of_memory", "", ""))
     assert safer_options({}, caution=caution, batch=Batch(2048, 256)) == {"gpu_memory_utilization": 0.88}
     assert make_plan(case=setup_for(tmp_path, LLAMA3_8B, 15, card(44))).verdict == "fits"
+
+
+async def test_the_old_classes_take_their_old_fields():
+    from vllm_worker.engine.gate import Gate, Ticket
+    from vllm_worker.engine.launcher import Engine
+    from vllm_worker.engine.recovery import Caution, after_failed_start
+
+    from vllm_worker.failures import Failure
+
+    assert Caution(0, False, False, True).features(("fork", "resume")) == ("resume",)
+    killed = Failure("engine_dead", "", "", {"signal": "SIGKILL"})
+    second_try = after_failed_start(caution=Caution(spawn=True), failure=killed)
+    assert (second_try.spawn, after_failed_start(second_try, killed)) == (True, None)
+    assert Engine(None, None, None, True, True).parses_reasoning
+
+    gate, tickets = Gate(), [Ticket(), Ticket([1], True)]
+    entering = [asyncio.create_task(gate.enter(ticket)) for ticket in tickets]
+    await asyncio.sleep(0)
+    gate.open()
+    assert (gate.inside, gate.is_isolating) == ({tickets[1]}, True)
+    gate.leave(tickets[1])
+    await asyncio.gather(*entering)

@@ -2,14 +2,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.ladder import attempts_while
 from vllm_worker.failures import CODES, Failure
 from vllm_worker.plan.memory import Batch
-from vllm_worker.startup.ladder import FEATURES_CHOICE, MeasuredCache, Precautions, after_failed_start
+from vllm_worker.startup.ladder import FailedStart, after_death, after_failed_restarts, after_failed_starts
+from vllm_worker.startup.precautions import FEATURES_CHOICE, MeasuredCache, Precautions
 
 OPTIONS = {"max_model_len": 32768, "gpu_memory_utilization": 0.95}
+CHOSEN = ["tensor_parallel_size", "compilation_config", "reasoning_parser", "tool_call_parser", FEATURES_CHOICE]
 
 
-def test_the_ladder_changes_neither_context_nor_weights_and_first_keeps_the_compile_cache():
+def raised(text="It is odd", code="engine_dead", **details):
+    return Failure(code, text, "", {"exception": "ValueError", "exception_text": text} | details)
+
+
+def following(precautions, failure, **options):
+    return after_failed_starts([FailedStart(precautions, failure)], CHOSEN, **options)
+
+
+def test_the_rungs_change_neither_context_nor_weights_and_first_keep_the_compile_cache():
     assert [Precautions(rung).changes(OPTIONS, Batch(8192, 1024)) for rung in range(4)] == [
         {},
         {"gpu_memory_utilization": 0.91},
@@ -18,26 +29,23 @@ def test_the_ladder_changes_neither_context_nor_weights_and_first_keeps_the_comp
     ]
 
 
+def test_an_oom_at_every_start_climbs_the_rungs_and_ends_on_plain_vllm():
+    tried = attempts_while(Failure("gpu_out_of_memory", "", ""), CHOSEN)
+    assert [(each.rung, each.is_plain) for each in tried] == [(0, False), (1, False), (2, False), (3, False), (3, True)]
+
+
 def test_when_a_smaller_cache_cannot_hold_the_context_the_batch_shrinks_instead():
-    precautions = after_failed_start(Precautions(rung=1), Failure("context_does_not_fit", "", ""))
+    precautions = following(Precautions(rung=1), Failure("context_does_not_fit", "", ""))
     assert precautions.changes(OPTIONS, Batch(2048, 256)) == {"max_num_seqs": 128}
 
 
 def test_host_oom_has_its_own_cure():
-    precautions = after_failed_start(Precautions(), Failure("host_out_of_memory", "", ""))
+    precautions = following(Precautions(), Failure("host_out_of_memory", "", ""))
     assert precautions.changes(OPTIONS, Batch(2048, 64)) == {"max_num_seqs": 32, "mm_processor_cache_gb": 0}
 
 
-def test_weights_that_do_not_load_are_not_tried_again():
-    assert after_failed_start(Precautions(), Failure("gpu_out_of_memory", "", "", {"phase": "weights"})) is None
-
-
-@given(st.lists(st.sampled_from(sorted(CODES)), min_size=7, max_size=7))
-def test_fuzz_a_start_ends_within_seven_attempts(codes):
-    precautions = Precautions()
-    for code in codes:
-        precautions = precautions and after_failed_start(precautions, Failure(code, "", ""))
-    assert precautions is None
+def test_weights_that_do_not_load_get_no_rung():
+    assert attempts_while(Failure("gpu_out_of_memory", "", "", {"phase": "weights"}), []) == [Precautions()]
 
 
 @pytest.mark.parametrize(
@@ -48,35 +56,61 @@ def test_a_restart_is_sized_from_the_measured_cache_and_keeps_the_context(rung, 
     assert changes["kv_cache_memory_bytes"] == size_bytes
 
 
-@pytest.mark.parametrize(
-    ("details", "spawn"),
-    [({"signal": "SIGKILL"}, False), ({"exception": "KeyError"}, False), ({"signal": "SIGSEGV"}, True)],
+def test_with_no_evidence_each_guess_is_tried_by_itself_and_then_all_together():
+    assert [sorted(each.withdrawn) for each in attempts_while(raised(), CHOSEN)] == [
+        [],
+        [FEATURES_CHOICE],
+        ["compilation_config"],
+        ["tensor_parallel_size"],
+        ["compilation_config", FEATURES_CHOICE, "tensor_parallel_size"],
+    ]
+
+
+def test_a_feature_that_raised_goes_alone_at_a_start_and_after_a_death():
+    alone = Precautions(dropped_features=frozenset(["guards"]))
+    failure = raised(feature="guards")
+    assert following(Precautions(), failure) == after_death(Precautions(), failure) == alone
+
+
+def test_a_parser_that_was_not_at_fault_comes_back():
+    tried = attempts_while(raised("The parser lacks a token", "invalid_config"), CHOSEN)
+    assert [each.withdrawn for each in tried[1:3]] == [{"reasoning_parser"}, {"tool_call_parser"}]
+
+
+def test_a_change_stays_once_the_start_gets_further():
+    failed = [FailedStart(Precautions(), raised(feature="guards"))]
+    failed.append(FailedStart(after_failed_starts(failed, CHOSEN), Failure("gpu_out_of_memory", "", "")))
+    assert after_failed_starts(failed, CHOSEN) == Precautions(rung=1, dropped_features=frozenset(["guards"]))
+
+
+def test_when_the_time_is_up_only_what_the_evidence_points_to_is_tried():
+    assert following(Precautions(), raised(), may_guess=False) is None
+    assert following(Precautions(), raised(feature="guards"), may_guess=False).dropped_features == {"guards"}
+
+
+def test_no_choice_is_taken_back_for_a_full_disk():
+    tried = attempts_while(Failure("disk_full", "", ""), CHOSEN)
+    assert [each.withdrawn for each in tried] == [set(), {FEATURES_CHOICE}]
+
+
+def test_a_restart_keeps_the_plan_and_loses_its_features_only_if_it_fails_twice():
+    failed = [FailedStart(Precautions(), raised())]
+    for _ in range(3):
+        failed.append(FailedStart(after_failed_restarts(failed, CHOSEN), raised()))
+    assert [start.precautions.withdrawn for start in failed] == [set(), set(), {FEATURES_CHOICE}, set()]
+
+
+DETAILS = [{}, {"signal": "SIGKILL"}, {"feature": "fork"}, {"exception": "KeyError"}, {"phase": "weights"}]
+FAILURES = st.builds(
+    Failure, st.sampled_from(sorted(CODES)), st.sampled_from(["", "parser"]), st.just(""), st.sampled_from(DETAILS)
 )
-def test_the_second_try_spawns_only_if_the_fork_may_be_the_cause(details, spawn):
-    assert after_failed_start(Precautions(), Failure("engine_dead", "", "", details)).spawn == spawn
 
 
-@pytest.mark.parametrize(
-    ("code", "message", "withdrawn"),
-    [
-        ("invalid_config", "The input size is not aligned.", {"tensor_parallel_size"}),
-        ("invalid_config", "The Hermes tool parser lacks a token.", {"tool_call_parser"}),
-        ("disk_full", "", None),
-    ],
-)
-def test_a_choice_of_the_workers_that_fails_is_taken_back(code, message, withdrawn):
-    chosen = ["tensor_parallel_size", "tool_call_parser", "max_model_len"]
-    following = after_failed_start(Precautions(), Failure(code, message, ""), chosen)
-    assert (following and following.withdrawn) == withdrawn
-
-
-@given(st.lists(st.sampled_from(sorted(CODES)), min_size=10, max_size=10))
-def test_fuzz_nothing_is_blamed_before_plain_vllm_has_failed(codes):
-    tried = [Precautions()]
-    for code in codes:
-        following = after_failed_start(tried[-1], Failure(code, "", ""), ["tensor_parallel_size", FEATURES_CHOICE])
-        if following is None:
-            break
-        tried.append(following)
-    assert following is None
-    assert (tried[0].features(("fork",)), tried[-1].features(("fork",))) == (("fork",), ())
+@given(st.lists(FAILURES, min_size=1, max_size=3), st.randoms(use_true_random=False))
+def test_fuzz_a_start_ends_and_nothing_is_blamed_before_plain_vllm_has_failed(failures, chance):
+    failed, precautions = [], Precautions()
+    while precautions:
+        failed.append(FailedStart(precautions, chance.choice(failures)))
+        precautions = after_failed_starts(failed, CHOSEN)
+        assert len(failed) < 20
+    assert any(start.precautions.is_plain for start in failed)

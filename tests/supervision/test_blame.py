@@ -1,15 +1,19 @@
+import contextlib
+
 import pytest
 
 from vllm_worker.failures import Failure
 from vllm_worker.supervision.blame import (
+    Death,
     RestartBudget,
-    Suspicion,
     Whose,
     a_request_can_cause,
-    after_a_death,
-    deaths_on_account,
+    may_run_again,
     of_a_failed_start,
 )
+from vllm_worker.supervision.culprits import Culprits
+from vllm_worker.supervision.gate import Ticket
+from vllm_worker.supervision.search import Search, culprit_among
 
 
 def failure(code="engine_dead", **details):
@@ -39,6 +43,12 @@ def raised(exception, text="It is wrong at 0x1f", **details):
         ([raised("RuntimeError", "Cannot start: NCCL is confused")] * 2, Whose.EITHER, "engine_dead"),
         ([raised("EOFError", "Ran out of input")] * 2, Whose.EITHER, "engine_dead"),
         ([raised("ValueError", "This is only supported on CUDA")] * 2, Whose.DEPLOYMENT, "invalid_config"),
+        (
+            [raised("RuntimeError", "It does not support multicasting", phase="compile")] * 2,
+            Whose.EITHER,
+            "engine_dead",
+        ),
+        ([raised("ValueError", phase="weights", package="flashinfer")] * 2, Whose.EITHER, "engine_dead"),
         ([failure("host_out_of_memory")] * 2, Whose.EITHER, "host_out_of_memory"),
         ([Failure("context_does_not_fit", "", "", may_pass_elsewhere=True)], Whose.EITHER, "context_does_not_fit"),
     ],
@@ -69,25 +79,58 @@ def test_what_a_request_can_cause(cause, can):
 
 
 @pytest.mark.parametrize(
-    ("causes", "has_safer_plan", "accused", "replays"),
+    ("causes", "led_to_safer_plan", "is_accused", "may_go_on"),
     [
-        ([raised("ValueError")], False, False, 1),
-        ([raised("ValueError")] * 2, False, True, 1),
-        ([raised("ValueError"), raised("KeyError")], False, False, 2),
-        ([failure(signal="SIGKILL")] * 3, False, False, 3),
-        ([failure("gpu_out_of_memory")] * 3, True, False, 1),
+        ([raised("ValueError")], False, False, True),
+        ([raised("ValueError")] * 2, False, True, True),
+        ([raised("ValueError"), raised("KeyError")], False, False, True),
+        ([failure(signal="SIGKILL")] * 3, False, False, False),
+        ([failure("gpu_out_of_memory")] * 3, True, False, True),
     ],
 )
-def test_a_lone_job(causes, has_safer_plan, accused, replays):
-    suspicion = Suspicion()
-    for life, cause in enumerate(causes):
-        (suspicion,) = after_a_death([suspicion], cause, life=life, has_safer_plan=has_safer_plan)
-    assert (suspicion.accused, suspicion.replays) == (accused, replays)
+def test_a_lone_job(causes, led_to_safer_plan, is_accused, may_go_on):
+    ticket = Ticket(deaths=[Death(cause, 0, led_to_safer_plan=led_to_safer_plan) for cause in causes])
+    assert (culprit_among([ticket]) is ticket, may_run_again(ticket.deaths, 2)) == (is_accused, may_go_on)
 
 
-def test_suspects_are_halved_and_newcomers_are_not():
-    after = after_a_death([Suspicion(1)] * 5 + [Suspicion()], raised("ValueError"), life=7, has_safer_plan=False)
-    assert [suspicion.group for suspicion in after] == [(7, 0)] * 3 + [(7, 3)] * 2 + [None]
+def test_half_of_the_suspects_get_a_head_start_from_the_second_death_on_and_no_newcomer():
+    search, death = Search(), Death(raised("ValueError"), 0)
+    *suspects, newcomer = [Ticket() for _ in range(7)]
+    assert (search.note_death(suspects, death), search.head_start(suspects)) == (False, [])
+    assert search.note_death([*suspects, newcomer], death)
+    assert search.head_start([newcomer, *suspects]) == suspects[:3]
+    search.clear(suspects[:3])
+    assert search.note_death([*suspects, newcomer], death)
+    assert search.head_start([newcomer, *suspects]) == suspects[3:4]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "host_is_sick"),
+    [
+        (raised("IndexError"), raised("ZeroDivisionError"), False),
+        (raised("IndexError"), raised("IndexError"), False),
+        (raised("RuntimeError", "The shapes differ"), raised("RuntimeError", "The shapes differ"), False),
+        (failure("gpu_out_of_memory"), failure("gpu_out_of_memory"), False),
+        (failure("gpu_fault"), failure("engine_hung"), False),
+        (failure("gpu_fault"), failure("gpu_fault"), True),
+        (failure(signal="SIGSEGV"), failure(signal="SIGSEGV"), True),
+        (raised("OSError", "[Errno 5] Input/output error"), raised("OSError", "[Errno 5] Input/output error"), True),
+    ],
+)
+def test_a_second_culprit_points_to_the_host_only_for_a_fault_that_a_host_can_have(first, second, host_is_sick):
+    culprits = Culprits()
+    culprits.accuse(Ticket({"prompt": "one"}), first)
+    culprits.note_served()
+    with pytest.raises(Failure, match="second job") if host_is_sick else contextlib.nullcontext():
+        culprits.accuse(Ticket({"prompt": "two"}), second)
+
+
+def test_a_worker_that_serves_nothing_blames_only_three_jobs():
+    culprits = Culprits()
+    for number in range(3):
+        culprits.accuse(Ticket({"prompt": number}), failure("gpu_out_of_memory"))
+    with pytest.raises(Failure, match="One job after another"):
+        culprits.accuse(Ticket({"prompt": 3}), failure("gpu_out_of_memory"))
 
 
 @pytest.mark.parametrize("serves", [True, False])
@@ -96,13 +139,5 @@ def test_old_deaths_are_forgotten_only_by_a_worker_that_serves(serves):
     for life in range(3):
         if serves:
             budget.note_served(life * 1000 - 1)
-        budget.note_death(life, life * 1000)
-    assert budget.is_spent() != serves
-
-
-@pytest.mark.parametrize(
-    ("searches", "deaths"),
-    [([], 0), ([[2, 3, 4], [2, 3]], 3), ([[2, 3, 4], [2, 5, 6]], 5), ([[n] for n in range(30)], 3)],
-)
-def test_a_few_searches_at_once_are_on_account(searches, deaths):
-    assert deaths_on_account(searches) == deaths
+        budget.note_death(Death(failure(), life * 1000))
+    assert budget.is_spent != serves

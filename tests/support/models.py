@@ -70,6 +70,14 @@ def repo_files(config=TINY, **more):
     } | more
 
 
+def adapter(strength=1.0, rank=8, width=64, module="self_attn.o_proj", **config):
+    prefix = f"base_model.model.model.layers.0.{module}"
+    tensors = {f"{prefix}.lora_A.weight": ("F32", [rank, width]), f"{prefix}.lora_B.weight": ("F32", [width, rank])}
+    config = {"r": rank, "lora_alpha": 64, "target_modules": ["o_proj"], "base_model_name_or_path": "org/base"} | config
+    fill = struct.pack("<5f", *(strength * value for value in (0.3, -0.2, 0.1, 0.25, -0.15)))
+    return {"adapter_config.json": json.dumps(config).encode(), "adapter_model.safetensors": safetensors(tensors, fill)}
+
+
 def write_files(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

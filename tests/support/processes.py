@@ -1,6 +1,7 @@
 """The product as a process, with its log and everything that it starts."""
 
 import contextlib
+import ctypes
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import psutil
 
 from tests.support import ROOT
 
+_PIDFD_GETFD = 438
 HANDLER = [sys.executable, str(ROOT / "handler.py")]
 CLI = [sys.executable, "-m", "vllm_worker"]
 WITH_FAULTS = {"PYTHONPATH": str(ROOT / "tests/support/in_engine"), "LOGITS_PROCESSORS": "faults:Faults"}
@@ -45,6 +47,22 @@ def is_running(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+@contextlib.contextmanager
+def copies_of_sockets(process):
+    """While they are open, the process's peers see no end, even after its death."""
+    with contextlib.ExitStack() as stack:
+        pidfd = os.pidfd_open(process.pid)
+        stack.callback(os.close, pidfd)
+        held_any = False
+        for connection in process.net_connections("unix"):
+            copy = ctypes.CDLL(None).syscall(_PIDFD_GETFD, pidfd, connection.fd, 0)
+            if copy >= 0:  # it may have been closed meanwhile
+                stack.callback(os.close, copy)
+                held_any = True
+        assert held_any
+        yield
 
 
 class Product:

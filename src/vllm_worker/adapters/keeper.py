@@ -1,10 +1,11 @@
 """Adapters that a request names: fetched once however many ask, kept up to date, and loaded into each new engine."""
 
 import asyncio
+import errno
 import itertools
 import shutil
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -16,47 +17,57 @@ import orjson
 
 from vllm_worker.adapters.store import AdapterStore, as_the_requests, size_bytes, unusable, version_of
 from vllm_worker.diagnosis.wording import one_line
-from vllm_worker.engine.client import no_answer
+from vllm_worker.engine.client import broken_off, no_answer
 from vllm_worker.engine.engine import Engine
-from vllm_worker.failures import Code, Failure, quoted
-from vllm_worker.logs import log
+from vllm_worker.failures import Code, Failure, quoted, unexpected
+from vllm_worker.logs import log, log_bug
+from vllm_worker.model.source import Source
+from vllm_worker.tasks import Tasks, is_set_within
 from vllm_worker.units import MIB
 
 T = TypeVar("T")
+Aside = Callable[[], AbstractAsyncContextManager[None]]
+
 _REMEMBER_MISSING_S = 10  # a caller's retries must not use up the Hub's rate limit
-_MOST_MISSING = 1000
+_MAX_MISSING = 1000
 _SPARE_DISK_BYTES = 64 * MIB
-_LONGEST_LOOK_S = 3  # while a source does not answer, the copy is served
+_MAX_LOOK_S = 3  # while a source does not answer, the copy is served
+_THREADS = 16
 
 
 @dataclass(eq=False)
 class Adapter:
+    """One version of an adapter."""
+
     name: str
     folder: Path  # that holds its copy
-    fetching: "asyncio.Task[Path | None]" = field(init=False)
-    looking: "asyncio.Task[Any] | None" = None  # whether its source has changed
-    looked_s: float = field(default_factory=time.monotonic)
+    looked_s: float  # when the latest look at its source began
+    is_fetched: asyncio.Event = field(default_factory=asyncio.Event)  # or has failed to be
+    path: Path | None = None  # None if no source has it, or if there is a refusal
+    refusal: Failure | None = None
     version: object = None
     warning: str | None = None
+    is_looked_at: asyncio.Event | None = None  # set when that look has ended
     users: int = 0
     engine: Engine | None = None  # that has it under its name
 
 
 class Adapters:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tasks: Tasks) -> None:
         self._folder = folder
+        self._tasks = tasks
         self._numbers = itertools.count()
         self._known: dict[str, Adapter] = {}  # the least recently used first
         self._outdated: set[Adapter] = set()  # until their last job has ended
         self._missing: dict[str, tuple[float, Failure | None]] = {}
+        self._arriving_bytes = 0
         self._loading = asyncio.Lock()
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._threads = ThreadPoolExecutor(16, "adapters")  # of its own, so that slow downloads hold up nothing else
+        # Apart, so that a Hub that makes its callers wait holds up no folder, and a volume that hangs no download.
+        self._hub_threads = ThreadPoolExecutor(_THREADS, "adapters-hub")
+        self._folder_threads = ThreadPoolExecutor(_THREADS, "adapters-folder")
 
     @asynccontextmanager
-    async def using(
-        self, name: Any, engine: Engine, aside: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
-    ) -> AsyncIterator[Adapter | None]:
+    async def using(self, name: Any, engine: Engine, aside: Aside = nullcontext) -> AsyncIterator[Adapter | None]:
         """Yields None for the model itself, and for a name that vLLM should judge. Raises Failure."""
         deployment = engine.deployment
         is_static = name in deployment.served_names or any(name == known.name for known in deployment.adapters)
@@ -67,17 +78,17 @@ class Adapters:
         store = AdapterStore(deployment, engine.metadata.checkpoint, engine.options, engine.metadata.layout)
         async with aside():
             await self._wait_for_a_look(name, store)
-        adapter = self._known.pop(name) if name in self._known else self._begin(name, store)
+        adapter = self._known.pop(name, None) or self._begin(name, store)
         self._known[name] = adapter
         adapter.users += 1
         try:
             async with aside():
-                path = await _fetched(adapter, deployment.settings.lora_wait_timeout)
-            yield adapter if path else None
+                await _wait_until_fetched(adapter, deployment.settings.lora_wait_timeout)
+            yield adapter if adapter.path else None
         finally:
             adapter.users -= 1
             if adapter in self._outdated and not adapter.users:
-                self._in_background(self._drop(adapter))
+                self._tasks.spawn(self._drop(adapter))
 
     async def load(self, adapter: Adapter, engine: Engine) -> None:
         """Raises Failure or NoAnswerError."""
@@ -86,12 +97,11 @@ class Adapters:
         try:
             async with self._loading:
                 if adapter.engine is not engine:
-                    for version in (*self._outdated, *self._known.values()):
-                        version.engine = None if version.name == adapter.name else version.engine
+                    self._mark_as_unloaded(adapter.name)
                     await _load(adapter, engine)
                     await self._unload_oldest(engine)
         except aiohttp.ClientError as error:
-            raise no_answer("broke off while it loaded an adapter") from error
+            raise broken_off(error) from error
         except Failure as refusal:
             self._outdate(adapter)
             self._note_missing(adapter.name, refusal)
@@ -108,63 +118,80 @@ class Adapters:
         return is_recent
 
     def _note_missing(self, name: str, refusal: Failure | None) -> None:
-        recent = list(self._missing.items())[-_MOST_MISSING:]
+        recent = list(self._missing.items())[-_MAX_MISSING:]
         self._missing = dict(recent) | {name: (time.monotonic(), refusal)}
 
+    def _new(self, name: str) -> Adapter:
+        return Adapter(name, self._folder / str(next(self._numbers)), looked_s=time.monotonic())
+
     def _begin(self, name: str, store: AdapterStore) -> Adapter:
-        adapter = Adapter(name, self._folder / str(next(self._numbers)))
-        adapter.fetching = self._in_background(self._fetch(adapter, store))
+        adapter = self._new(name)
+        self._tasks.spawn(self._fetch_first_version(adapter, store))
         return adapter
 
-    async def _fetch(self, adapter: Adapter, store: AdapterStore) -> Path | None:
-        path = None
-        refusal = None
+    async def _fetch_first_version(self, adapter: Adapter, store: AdapterStore) -> None:
+        await self._fetch(adapter, store)
+        if adapter.path is None:
+            del self._known[adapter.name]
+            self._note_missing(adapter.name, adapter.refusal)
+
+    async def _fetch(self, adapter: Adapter, store: AdapterStore, known_version: object = None) -> None:
+        """Gives it a path or a refusal. It gets neither if no source has it, or if its version is the known one."""
         try:
-            source = await self._in_thread(store.find, adapter.name)
+            source = await self._in_thread(adapter, store, store.find, adapter.name)
             if source:
-                adapter.version = await self._in_thread(version_of, source)
-                adapter.warning = await self._in_thread(store.check, adapter.name, source)
-                await self._make_room(await self._in_thread(size_bytes, source))
-                path = await self._in_thread(store.fetch, adapter.name, source, adapter.folder)
-                log.info("Fetched the adapter %r. %s", adapter.name, adapter.warning or "")
-            return path
-        except (Failure, OSError) as error:
-            failure = error if isinstance(error, Failure) else _cannot_copy(error)
-            refusal = as_the_requests(adapter.name, failure)
-            raise refusal from None
+                adapter.version = await self._in_thread(adapter, store, version_of, source)
+            if source and adapter.version != known_version:
+                await self._copy(adapter, store, source)
+        except Exception as error:  # whatever an adapter's files cause is the matter of its own requests
+            adapter.refusal = as_the_requests(adapter.name, _as_failure(error))
+            shutil.rmtree(adapter.folder, ignore_errors=True)
+        adapter.is_fetched.set()
+
+    async def _copy(self, adapter: Adapter, store: AdapterStore, source: Source) -> None:
+        adapter.warning = await self._in_thread(adapter, store, store.check, adapter.name, source)
+        needed_bytes = 2 * await self._in_thread(adapter, store, size_bytes, source)  # it may need a renamed copy
+        self._arriving_bytes += needed_bytes
+        try:
+            await self._make_room()
+            adapter.path = await self._in_thread(adapter, store, store.fetch, adapter.name, source, adapter.folder)
         finally:
-            if path is None:
-                del self._known[adapter.name]
-                shutil.rmtree(adapter.folder, ignore_errors=True)
-                self._note_missing(adapter.name, refusal)
+            self._arriving_bytes -= needed_bytes
+        log.info("Fetched the adapter %r. %s", adapter.name, adapter.warning or "")
 
     async def _wait_for_a_look(self, name: str, store: AdapterStore) -> None:
         adapter = self._known.get(name)
-        if adapter is None or not adapter.fetching.done():
+        if adapter is None or not adapter.is_fetched.is_set():
             return
-        if time.monotonic() - adapter.looked_s >= store.deployment.settings.lora_recheck_interval:
-            adapter.looked_s = float("inf")  # one look at a time, however long the source takes
-            look = self._in_background(self._look_again(adapter, store))
-            adapter.looking = self._in_background(asyncio.wait([look], timeout=_LONGEST_LOOK_S))
-        if adapter.looking:
-            await asyncio.shield(adapter.looking)
+        is_due = time.monotonic() - adapter.looked_s >= store.deployment.settings.lora_recheck_interval
+        is_under_way = adapter.is_looked_at is not None and not adapter.is_looked_at.is_set()
+        if is_due and not is_under_way:
+            adapter.looked_s = time.monotonic()
+            adapter.is_looked_at = asyncio.Event()
+            self._tasks.spawn(self._look_again(adapter, store, adapter.is_looked_at))
+        if adapter.is_looked_at and not adapter.is_looked_at.is_set():
+            await is_set_within(adapter.is_looked_at, adapter.looked_s + _MAX_LOOK_S - time.monotonic())
 
-    async def _look_again(self, adapter: Adapter, store: AdapterStore) -> None:
-        try:
-            source = await self._in_thread(store.find, adapter.name)
-            is_current = source is not None and await self._in_thread(version_of, source) == adapter.version
-        except Failure as failure:
-            is_current = failure.retryable
-        except OSError:
-            is_current = True
-        adapter.looked_s = time.monotonic()
-        if not is_current:
+    async def _look_again(self, adapter: Adapter, store: AdapterStore, is_done: asyncio.Event) -> None:
+        """The copy serves until a new version has arrived whole, or the source plainly has the adapter no more."""
+        newer = self._new(adapter.name)
+        await self._fetch(newer, store, known_version=adapter.version)
+        is_gone = newer.version is None and (newer.refusal is None or not newer.refusal.retryable)
+
+        if newer.path or is_gone:
             log.info("The adapter %r has changed or gone at its source.", adapter.name)
+            self._outdate(adapter)
+        elif newer.refusal:
+            log.warning("The adapter %r is served from its copy. %s", adapter.name, newer.refusal.message)
+        if newer.path and self._known.setdefault(adapter.name, newer) is not newer:
+            shutil.rmtree(newer.folder, ignore_errors=True)  # the old copy was dropped meanwhile, and asked for anew
+        is_done.set()
+        if adapter in self._outdated:
             await self._drop(adapter)
 
-    async def _make_room(self, size_bytes: int) -> None:
+    async def _make_room(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        while shutil.disk_usage(self._folder).free < 2 * size_bytes + _SPARE_DISK_BYTES and self._idle():
+        while shutil.disk_usage(self._folder).free < self._arriving_bytes + _SPARE_DISK_BYTES and self._idle():
             await self._drop(self._idle()[0])
 
     def _outdate(self, adapter: Adapter) -> None:
@@ -175,11 +202,17 @@ class Adapters:
     async def _drop(self, adapter: Adapter) -> None:
         """Jobs that use it keep its files. vLLM reads them again whenever its slots have dropped them."""
         self._outdate(adapter)
-        async with self._loading:
-            await _unload(adapter)
+        if adapter.engine:
+            async with self._loading:
+                await _unload(adapter)
         if not adapter.users:
             self._outdated.discard(adapter)
             shutil.rmtree(adapter.folder, ignore_errors=True)
+
+    def _mark_as_unloaded(self, name: str) -> None:
+        for version in (*self._outdated, *self._known.values()):
+            if version.name == name:
+                version.engine = None
 
     async def _unload_oldest(self, engine: Engine) -> None:
         loaded = [adapter for adapter in self._known.values() if adapter.engine is engine]
@@ -190,32 +223,24 @@ class Adapters:
                 await _unload(adapter)
 
     def _idle(self) -> list[Adapter]:
-        return [adapter for adapter in self._known.values() if not adapter.users and adapter.fetching.done()]
+        return [adapter for adapter in self._known.values() if adapter.path and not adapter.users]
 
-    def _in_background(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        # Its askers may all have left, and asyncio would log an exception that nobody has read.
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())
-        return task
-
-    async def _in_thread(self, call: Callable[..., T], *args: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, call, *args)
+    async def _in_thread(self, adapter: Adapter, store: AdapterStore, call: Callable[..., T], *args: Any) -> T:
+        threads = self._hub_threads if store.may_ask_the_hub(adapter.name) else self._folder_threads
+        return await asyncio.get_running_loop().run_in_executor(threads, call, *args)
 
 
-async def _fetched(adapter: Adapter, timeout_s: float) -> Path | None:
-    if not adapter.fetching.done():
-        await asyncio.wait([adapter.fetching], timeout=timeout_s)
-    if not adapter.fetching.done():
+async def _wait_until_fetched(adapter: Adapter, timeout_s: float) -> None:
+    if not await is_set_within(adapter.is_fetched, timeout_s):
         message = f"The adapter {quoted(adapter.name)} has not arrived after {timeout_s:g} s. Its download goes on."
         raise Failure(Code.DOWNLOAD_FAILED, message, "Retry. If it recurs, raise LORA_WAIT_TIMEOUT on the endpoint.")
-    return adapter.fetching.result()
+    if adapter.refusal:
+        raise replace(adapter.refusal)
 
 
 async def _load(adapter: Adapter, engine: Engine) -> None:
     await engine.client.answers("/v1/unload_lora_adapter", {"lora_name": adapter.name})  # after a load that was cut off
-    body = {"lora_name": adapter.name, "lora_path": str(adapter.fetching.result())}
+    body = {"lora_name": adapter.name, "lora_path": str(adapter.path)}
     async with engine.client.request("/v1/load_lora_adapter", body) as response:
         content = await response.read()
     if not response.ok and await engine.is_down():
@@ -233,6 +258,13 @@ async def _unload(adapter: Adapter) -> None:
         await engine.client.answers("/v1/unload_lora_adapter", {"lora_name": adapter.name})
 
 
-def _cannot_copy(error: OSError) -> Failure:
+def _as_failure(error: Exception) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if not isinstance(error, OSError):
+        log_bug(error)
+        return unexpected(error)
     message = f"An adapter could not be copied ({error.strerror})."
-    return Failure(Code.DISK_FULL, message, "Retry, or enlarge the container disk.")
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Failure(Code.DISK_FULL, message, "Retry, or enlarge the container disk.")
+    return Failure(Code.DOWNLOAD_FAILED, message, "Retry. If it recurs, check the volume of LORA_SOURCES.")

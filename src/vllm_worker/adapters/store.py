@@ -4,9 +4,9 @@ vLLM reads an adapter again whenever its slots have dropped it, and dies if the 
 ever gets a private copy, of nothing but the config and the safetensors.
 """
 
-import contextlib
 import re
 import shutil
+import stat
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -20,7 +20,7 @@ from vllm_worker.model.adapter_weights import CONFIG, WEIGHTS, Layout, made_read
 from vllm_worker.model.adapters import lora_rank, misfit, other_base, unsupported_feature
 from vllm_worker.model.checkpoint import Checkpoint
 from vllm_worker.model.download import Downloader
-from vllm_worker.model.locate import Located
+from vllm_worker.model.locate import WRONG_PATH_ERRORS, Located
 from vllm_worker.model.source import Folder, Source, read_json
 from vllm_worker.model.weights import read_tensors
 
@@ -36,16 +36,27 @@ class AdapterStore:
     layout: Layout | None
 
     def find(self, name: str) -> Source | None:
-        """Returns None if no source has it. Blocks, and raises Failure."""
-        parts = _NAME.fullmatch(name) if len(name) <= _LONGEST_NAME and ".." not in name else None
+        """Returns None if no source has it. Blocks, and raises Failure or OSError."""
+        parts = _parts_of(name)
         if parts is None:
             return None
-        for source in parse_list(self.deployment.settings.lora_sources or ""):
-            is_folder = source.startswith(("/", "./", "~"))
-            found = _in_folder(Path(source).expanduser(), name) if is_folder else self._on_hub(source, parts)
+        for source in self._sources:
+            found: Source | None = None
+            if _is_folder(source):
+                found = _in_folder(Path(source).expanduser(), name)
+            elif _is_owner_of(source, parts):
+                found = self._on_hub(parts)
             if found:
                 return found
         return None
+
+    def may_ask_the_hub(self, name: str) -> bool:
+        parts = _parts_of(name)
+        return parts is not None and any(_is_owner_of(source, parts) for source in self._sources)
+
+    @property
+    def _sources(self) -> list[str]:
+        return parse_list(self.deployment.settings.lora_sources or "")
 
     def fetch(self, name: str, source: Source, folder: Path) -> Path:
         if isinstance(source, Folder):
@@ -61,13 +72,10 @@ class AdapterStore:
         except ValueError as reason:
             raise unusable(name, str(reason)) from None
 
-    def _on_hub(self, typed_owner: str, parts: re.Match[str]) -> Source | None:
+    def _on_hub(self, parts: re.Match[str]) -> Source | None:
         from vllm_worker.model.hub import Repo  # slow to import
 
-        owner = typed_owner.rstrip("/*").rpartition("/")[2] if "://" in typed_owner else typed_owner.rstrip("/*")
         path = parts["path"].lower()
-        if path.count("/") != 1 or owner.lower() not in (path, path.partition("/")[0]):
-            return None
         token = self.deployment.settings.hf_token
         reference = Reference(parts["path"], "LORA_SOURCES", revision=parts["revision"])
         try:
@@ -103,10 +111,31 @@ class AdapterStore:
         return base and f"The adapter {quoted(name)} fits this model, but {base}."
 
 
+def _parts_of(name: str) -> re.Match[str] | None:
+    if len(name) > _LONGEST_NAME or ".." in name:
+        return None
+    return _NAME.fullmatch(name)
+
+
+def _is_folder(source: str) -> bool:
+    return source.startswith(("/", "./", "~"))
+
+
+def _is_owner_of(source: str, parts: re.Match[str]) -> bool:
+    """A source on the Hub is an owner, the URL of one, or a single repo."""
+    path = parts["path"].lower()
+    if _is_folder(source) or path.count("/") != 1:
+        return False
+    owner = source.rstrip("/*").lower()
+    if "://" in owner:
+        owner = owner.rpartition("/")[2]
+    return owner in (path, path.partition("/")[0])
+
+
 def version_of(source: Source) -> object:
     if isinstance(source, Folder):
-        stats = [(source.path / name).stat() for name in sorted(source.files)]
-        return source.path, [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+        files = [(source.path / name).stat() for name in sorted(source.files)]
+        return source.path, [(file.st_size, file.st_mtime_ns) for file in files]
     return getattr(source, "commit", None)
 
 
@@ -116,11 +145,22 @@ def size_bytes(source: Source) -> int:
 
 def _in_folder(root: Path, name: str) -> Folder | None:
     """A link that leads out of the source is not followed."""
-    with contextlib.suppress(OSError, RuntimeError):
-        present = {file for file in (CONFIG, WEIGHTS) if (root / name / file).is_file()}
-        if CONFIG in present and all((root / name / file).resolve().is_relative_to(root.resolve()) for file in present):
-            return Folder(root / name, name, frozenset(present))
-    return None
+    present = {file for file in (CONFIG, WEIGHTS) if _is_file(root / name / file)}
+    if not present:
+        return None
+    if not all((root / name / file).resolve().is_relative_to(root.resolve()) for file in present):
+        return None
+    return Folder(root / name, name, frozenset(present))
+
+
+def _is_file(path: Path) -> bool:
+    """An error of the volume is raised, as it does not mean that the file is gone."""
+    try:
+        return stat.S_ISREG(path.stat().st_mode)
+    except OSError as error:
+        if error.errno in WRONG_PATH_ERRORS:
+            return False
+        raise
 
 
 def unusable(name: str, reason: str) -> Failure:

@@ -98,14 +98,17 @@ class _Reader:
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         self.env: dict[str, str] = {}
-        self.api_keys: list[str] = []  # those given as a flag
+        self.api_keys: list[str] = []  # beside that of the variable
         self.raw: list[str] = []
         self.notes: list[str] = []
         self.problems: list[Problem] = []
 
     def gather(self, environ: Mapping[str, str], baked: bool) -> None:
         """Later sources win: config file, variables, extra arguments, baked model."""
-        variables = self._modernize(tidy(environ))
+        tidied = tidy(environ)
+        if tidied.keys() >= {"API_KEY", "VLLM_API_KEY"}:
+            self.api_keys += parse_keys(tidied["VLLM_API_KEY"])
+        variables = self._modernize(tidied)
         first, _ = read_settings(variables)
         self._note_near_misses(variables)
         if first.vllm_config_file:
@@ -134,14 +137,17 @@ class _Reader:
 
     def _add_flags(self, variables: dict[str, str], problems: list[Problem], source: str) -> None:
         self.problems += problems
-        self.api_keys += parse_keys(variables.pop("API_KEY", ""))
+        keys = parse_keys(variables.get("API_KEY", ""))
+        if "API_KEY" in variables and not keys:
+            self.notes.append(f"The api-key in {source} is empty. Unless API_KEY is set, anyone can call HTTP mode.")
+        self.api_keys += keys
         owned = [name for name in variables if name in ("HOST", "PORT", "CONFIG")]
         if owned:
             self.notes.append(f"Ignoring {', '.join(owned)} in {source}: the worker listens on HTTP_HOST and PORT.")
         late = [name for name in variables if name in _READ_FIRST]
         if late:
             self.notes.append(f"Ignoring {', '.join(late)} in {source}: it must be an environment variable.")
-        flags = {name: text for name, text in variables.items() if name not in (*owned, *late)}
+        flags = {name: text for name, text in variables.items() if name not in (*owned, *late, "API_KEY")}
         for name, text in self._modernize(flags, from_form=False).items():
             flag = self.schema.flags.get(name.lower())
             if not tidy({name: text}) and not (flag and text in flag.choices):  # "none" is a choice of several flags

@@ -81,7 +81,7 @@ class Settings(BaseSettings):
         120, "Seconds without an engine step, with work pending, that count as a hang.", gt=0
     )
     vllm_startup_timeout: float = _setting(
-        600, "Seconds without progress after which a download or an engine start is given up.", gt=0
+        600, "Seconds without progress after which a download or a start is given up. Unset, less on serverless.", gt=0
     )
     shutdown_grace_period: float = _setting(20, "Seconds that jobs in hand get to finish after SIGTERM.", ge=0)
 

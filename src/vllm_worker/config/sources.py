@@ -172,8 +172,11 @@ def as_words(path: Path) -> Iterator[tuple[str, list[str]]]:
         if not isinstance(typed, dict):
             raise ValueError("not a mapping of flags to values")
         for key, value in typed.items():
+            name = str(key).strip().lstrip("-")
             if value is not None and value != []:
-                yield "--" + str(key).strip().lstrip("-"), _values(value, as_written.get(key, value))
+                yield f"--{name}", _values(value, as_written.get(key, value))
+            elif variable_name(name) == "API_KEY":  # its owner must learn that the server is open
+                yield f"--{name}", [""]
     except OSError as error:
         raise ValueError(error.strerror or "unreadable") from None
     except (yaml.YAMLError, TypeError, RecursionError) as error:

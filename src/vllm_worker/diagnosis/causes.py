@@ -22,6 +22,7 @@ _NATIVE_LINE = re.compile(
 _TRACEBACK = "Traceback (most recent call last):"
 _FRAME = re.compile(r'\s+File "(?P<file>.*)", line \d+, in (?P<function>.*)')
 _FILE_OF_A_FEATURE = re.compile(rf"vllm_worker/inside/(?:features/)?({'|'.join(FEATURES)})\.py$")
+_PACKAGE_OF_A_FILE = re.compile(r"(?:-packages/|/(?=vllm_worker/inside/))(\w+)")
 _NEXT_IN_THE_CHAIN = ("The above exception was the direct cause", "During handling of the above exception")
 # The phases in which cards first talk to each other. torch.compile can trace a large model silently for a while.
 _SILENCE_OF_CARDS_THAT_HANG_S = {"setup": 90, "compile": 180}
@@ -39,6 +40,7 @@ class Raised(TypedDict):
     chain: list[Link]  # it, and then its causes
     functions: list[str]
     features: NotRequired[list[str]]  # those whose code it passed through, the innermost last
+    package: NotRequired[str]  # whose code raised it
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,24 @@ def diagnose_death(evidence: Evidence, options: Options | CurrentSettings) -> Fa
         found = failure_of(rules.HOST_OOM, now) if evidence.oom_killed else _plain_death(evidence, now)
     if not evidence.was_ready and evidence.phase and found.code == Code.ENGINE_DEAD:
         found = replace(found, details=found.details | {"phase": evidence.phase})
-    if evidence.was_ready and evidence.errors and evidence.errors[0].get("features"):
-        found = replace(found, details=found.details | {"feature": evidence.errors[0]["features"][-1]})
-    first = _first_exception(evidence)
-    return quoting(found, first["types"][0], _quote(first, evidence)) if first else found
+
+    error = _first_error(evidence)
+    if error is None:
+        return found
+    found = replace(found, details=found.details | _origin(error, found))
+    link = error["chain"][0]
+    return quoting(found, link["types"][0], _quote(link, evidence))
+
+
+def _origin(error: Raised, failure: Failure) -> dict[str, str]:
+    """An error that only passed through a feature counts against it if no rule has another cause."""
+    origin = {}
+    if error.get("package"):
+        origin["package"] = error["package"]
+    was_raised_by_a_feature = error.get("package") == "vllm_worker"
+    if error.get("features") and (was_raised_by_a_feature or is_only_a_death(failure)):
+        origin["feature"] = error["features"][-1]
+    return origin
 
 
 def read_traceback(lines: list[str], *, was_ready: bool) -> Raised | None:
@@ -91,9 +107,15 @@ def read_traceback(lines: list[str], *, was_ready: bool) -> Raised | None:
             state = "between"
         elif state == "message":
             chain[0]["message"] += f"\n{line}"
+    if not chain:
+        return None
     features = [name for frame in frames for name in _FILE_OF_A_FEATURE.findall(frame["file"])]
     functions = [frame["function"] for frame in frames]
-    return {"chain": chain, "functions": functions, "features": features} if chain else None
+    error: Raised = {"chain": chain, "functions": functions, "features": features}
+    package = frames and _PACKAGE_OF_A_FILE.search(frames[-1]["file"])
+    if package:
+        error["package"] = package[1]
+    return error
 
 
 def _types_of(name: str) -> list[str]:
@@ -110,12 +132,16 @@ def hung(silent_s: float, options: Options | CurrentSettings, *, was_stopped: bo
 
 
 def stalled_start(silent_s: float, phase: str, now: CurrentSettings, *, ran_out_of_time: bool) -> Failure:
+    """A start that is given up before its time is a fork that neither printed nor computed."""
+    details: dict[str, Any] = {"phase": phase, "stalled_s": silent_s}
+    if not ran_out_of_time:
+        details["feature"] = "fork"
     longer = Remedy("raise VLLM_STARTUP_TIMEOUT if this phase is merely slow", lambda _: ran_out_of_time)
     return Failure(
         Code.STARTUP_TIMEOUT,
         f"The engine's start made no progress for {silent_s:g} s, in the phase '{phase}'.",
         f"Retry. {remedies.advice((longer, remedies.NO_P2P, Remedy('choose another GPU type')), now)}",
-        {"phase": phase, "stalled_s": silent_s},
+        details,
         cures=_cures_for_a_stall(phase, now),
     )
 
@@ -131,10 +157,12 @@ def _cures_for_a_stall(phase: str, now: CurrentSettings) -> tuple[dict[str, str]
     return remedies.cures((remedies.NO_P2P,), now, {}) if phase in _SILENCE_OF_CARDS_THAT_HANG_S else ()
 
 
-def _first_exception(evidence: Evidence) -> Link | None:
+def _first_error(evidence: Evidence) -> Raised | None:
     """Passes over vLLM's reports that the engine has died, which come later and say nothing."""
-    links = (error["chain"][0] for error in evidence.errors)
-    return next((link for link in links if not _is_aftermath(link, evidence.was_ready)), None)
+    for error in evidence.errors:
+        if not _is_aftermath(error["chain"][0], evidence.was_ready):
+            return error
+    return None
 
 
 def _is_aftermath(link: Link, was_ready: bool) -> bool:
@@ -184,7 +212,7 @@ def _while_serving(evidence: Evidence, now: CurrentSettings) -> Failure | None:
 
 def _plain_death(evidence: Evidence, now: CurrentSettings) -> Failure:
     death = failure_of(rules.DEAD, now)
-    if _first_exception(evidence) or not evidence.exit_codes:
+    if _first_error(evidence) or not evidence.exit_codes:
         return death
     signals = [_signal_name(-code) for code in evidence.exit_codes if code < 0]
     if signals:

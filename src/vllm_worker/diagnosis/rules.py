@@ -125,6 +125,13 @@ MULTICAST = _rule(
     "choose another GPU type",
 )
 
+FORKED_TOO_LATE = _rule(
+    Code.GPU_UNAVAILABLE,
+    [r"Cannot re-initialize CUDA in forked subprocess"],
+    "A process that was forked could not use the GPU.",
+    "Set VLLM_WORKER_MULTIPROC_METHOD=spawn, or with this worker ENGINE_FEATURES=-fork.",
+)
+
 RULES = (
     # A full /dev/shm reads like a full disk, and NCCL reports it as a fault of its own.
     _rule(
@@ -428,11 +435,12 @@ RULES = (
             r"Failed to infer device type|No CUDA GPUs are available|Found no NVIDIA driver|no CUDA-capable device",
             r"libcuda\.so\S* cannot open|Unexpected error from cudaGetDeviceCount|CUDA (unknown error"
             r"|driver initialization failed)",
-            r"Cannot re-initialize CUDA in forked subprocess|NVMLError_\w+|Device string must not be empty",
+            r"NVMLError_\w+|Device string must not be empty",
         ],
         "vLLM found no usable GPU.",
         "Retry on another worker. With Docker, pass --gpus all, and check CUDA_VISIBLE_DEVICES.",
     ),
+    FORKED_TOO_LATE,
     HUNG,
     MULTICAST,
     NCCL,

@@ -35,6 +35,8 @@ def failure_of(
         details["phase"] = "weights"
     if rule in (rules.HARDWARE, rules.NCCL, rules.MULTICAST):
         details["hardware"] = True
+    if rule is rules.FORKED_TOO_LATE:
+        details["feature"] = "fork"
     words = _Words(
         details,
         how="",
@@ -119,6 +121,11 @@ _ABOUT_THE_MODEL = re.compile(
 _NAMES_A_SETTING = re.compile(r" --[a-z]|max_(num|model|lora)\w+|\bVLLM_[A-Z]|parallel.size|kv.cache.dtype|block.size")
 
 
+def is_of_the_system(exception: str, text: str) -> bool:
+    """Says whether it is an error of the operating system, of CUDA or of a cache, which another host may not have."""
+    return bool(_OF_THE_SYSTEM.search(f"{exception}: {text}"))
+
+
 def lasting_exception(exception: str, text: str, phase: str | None) -> Failure:
     """Judges an exception that ends every start and that no rule knows, by its type and the phase."""
     quote = f"{exception}: {text}".rstrip(": ")
@@ -126,7 +133,7 @@ def lasting_exception(exception: str, text: str, phase: str | None) -> Failure:
     if any(mark in exception for mark in _OF_THE_NETWORK):
         fix = "Retry later. A network volume or a baked image lets workers start without the network."
         return Failure(Code.DOWNLOAD_FAILED, f"A download failed while vLLM started: {quote}.", fix, details)
-    if _OF_THE_SYSTEM.search(quote):  # two starts on one host say nothing about the others
+    if is_of_the_system(exception, text):  # two starts on one host say nothing about the others
         return Failure(Code.ENGINE_DEAD, f"The engine died of {quote}.", "Retry on another worker.", details)
     is_of_the_files = any(mark in exception for mark in (*_OF_THE_FILES, *_OF_THE_CODE))
     is_of_the_model = is_of_the_files or phase == "weights" or not text or _ABOUT_THE_MODEL.search(text)
@@ -140,6 +147,7 @@ def lasting_exception(exception: str, text: str, phase: str | None) -> Failure:
 _MOST_CHARACTERS = 300
 _WORD = re.compile(r"\w+")
 _QUOTED = re.compile(r"""(?<!\w)(['"`]).*?(\1(?!\w)|$)""")
+_NUMBER_WITHOUT_A_UNIT = re.compile(r"(?<![\w.])\d+(?!\w|\.\d| [KMG]iB| bytes)")
 _GAP = "…"
 _IN_ANY_TEXT = frozenset(("a", "and", "for", "in", "is", "not", "of", "on", "the", "to"))
 
@@ -149,9 +157,13 @@ def one_line(message: str) -> str:
 
 
 def without_requests(message: str, literals: str, requests: Sequence[Any]) -> str:
-    """What is in quotes, or in any of the requests, is left out, unless the code that raised it has those words."""
+    """What is in quotes, or in any of the requests, is left out, unless the code that raised it has those words.
+
+    So are whole numbers. They may be token ids, which spell a prompt or a reply and stand in no request.
+    """
     own_words = set(_WORD.findall(literals)) | _IN_ANY_TEXT
     text = _QUOTED.sub(lambda found: found[0] if found[0] in literals else _GAP, one_line(message))
+    text = _NUMBER_WITHOUT_A_UNIT.sub(lambda found: found[0] if found[0] in own_words else _GAP, text)
     sent = [orjson.dumps(request, default=str).lower() for request in requests]
 
     def shown(word: re.Match[str]) -> str:

@@ -3,9 +3,11 @@
 import asyncio
 import base64
 import contextlib
+import errno
 import io
+import os
 import wave
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +20,13 @@ from multidict import CIMultiDict
 from vllm_worker.engine.protocol import ENVELOPE_HEADER, OWN_HEADER, Facts
 from vllm_worker.failures import Code, Failure, invalid_request
 
+Trial = tuple[str, dict[str, Any]]  # a route and its body
+Content = bytes | aiohttp.FormData | None
+
 _UPLOAD_ROUTES = "/v1/audio/"
 _METRICS_TIMEOUT_S = 5
+_CLOSE_TIMEOUT_S = 1
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN)
 
 
 @dataclass(eq=False)
@@ -30,12 +37,30 @@ class NoAnswerError(Exception):
     by_vllm: bool = False  # it said so itself, rather than break off
 
 
+def broken_off(error: Exception) -> Exception:
+    """Returns what a job makes of an error of its connection to the engine."""
+    if isinstance(error, ShortageError):
+        fix = "Retry. If it recurs, lower MAX_QUEUED_REQUESTS or MAX_CONCURRENCY."
+        return Failure(Code.WORKER_BUSY, f"The worker cannot open another connection ({error}).", fix)
+    return no_answer(f"broke off its answer ({type(error).__name__})")
+
+
 def no_answer(what: str, *, by_vllm: bool = False) -> NoAnswerError:
     fix = "Retry. If it happens again, look in the worker's log for vLLM's error."
     return NoAnswerError(Failure(Code.INTERNAL_ERROR, f"The engine {what}.", fix), by_vllm)
 
 
+class EngineGoneError(aiohttp.ClientConnectionError):
+    """The worker has hung up on the engine, as it is down."""
+
+
+class ShortageError(aiohttp.ClientConnectionError):
+    """The worker lacks a file descriptor or memory for a connection. That says nothing about the engine."""
+
+
 class Client:
+    """No wait on the engine outlasts `hang_up`, whatever the socket says. Another process may hold that open."""
+
     def __init__(self, socket_path: Path) -> None:
         self._session = aiohttp.ClientSession(
             "http://engine",
@@ -47,6 +72,9 @@ class Client:
             # When this much waits unread, the socket fills and vLLM merges its outputs: slow uploads cost no memory.
             read_bufsize=2**16,
         )
+        self._has_hung_up = False
+        self._waits_for_headers: list[asyncio.Timeout] = []
+        self._open_responses: list[aiohttp.ClientResponse] = []
 
     def request(
         self,
@@ -71,12 +99,38 @@ class Client:
             all_headers[ENVELOPE_HEADER] = str(len(front))
         return self.forward("POST", path, content, all_headers)
 
-    def forward(
-        self, method: str, target: str, content: bytes | aiohttp.FormData | None, headers: Mapping[str, str]
-    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        if self._session.closed:
-            raise aiohttp.ClientConnectionError("the engine is down")
-        return self._session.request(method, target, data=content, headers=headers, allow_redirects=False)
+    @contextlib.asynccontextmanager
+    async def forward(
+        self, method: str, target: str, content: Content, headers: Mapping[str, str]
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        response = await self._send(method, target, content, headers)
+        self._open_responses.append(response)
+        try:
+            if self._has_hung_up:  # just as the headers came
+                _break_off(response)
+            yield response
+        finally:
+            self._open_responses.remove(response)
+            response.release()
+
+    async def _send(
+        self, method: str, target: str, content: Content, headers: Mapping[str, str]
+    ) -> aiohttp.ClientResponse:
+        if self._has_hung_up:
+            raise EngineGoneError
+        wait = asyncio.timeout(None)
+        self._waits_for_headers.append(wait)
+        try:
+            async with wait:
+                return await self._session.request(method, target, data=content, headers=headers, allow_redirects=False)
+        except TimeoutError:
+            raise EngineGoneError from None
+        except aiohttp.ClientOSError as error:
+            if error.errno in _SHORTAGES:
+                raise ShortageError(os.strerror(error.errno)) from error
+            raise
+        finally:
+            self._waits_for_headers.remove(wait)
 
     async def metrics(self) -> str:
         """Returns vLLM's Prometheus text, or nothing if it does not answer."""
@@ -93,8 +147,36 @@ class Client:
         except aiohttp.ClientError:
             return False
 
+    async def is_alive(self) -> bool:
+        """Only the engine's own error counts as a no."""
+        try:
+            async with self.request("/health", None) as response:
+                return response.ok
+        except ShortageError:
+            return True
+        except aiohttp.ClientError:
+            return False
+
+    def hang_up(self) -> None:
+        """From now on, each wait and each new request raises EngineGoneError."""
+        if self._has_hung_up:
+            return
+        self._has_hung_up = True
+        for wait in self._waits_for_headers:
+            wait.reschedule(0)
+        for response in self._open_responses:
+            _break_off(response)
+
     async def close(self) -> None:
-        await self._session.close()
+        self.hang_up()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSE_TIMEOUT_S):  # aiohttp waits until all that was written has been read
+                await self._session.close()
+
+
+def _break_off(response: aiohttp.ClientResponse) -> None:
+    if not response.content.is_eof():  # an answer that has arrived whole needs no engine
+        response.content.set_exception(EngineGoneError())
 
 
 def _as_form(body: dict[str, Any]) -> aiohttp.FormData:
@@ -126,7 +208,7 @@ _WORDS = 100
 _POOLING_ROUTES = {"embed": "/v1/embeddings", "classify": "/classify"}
 
 
-def trial_for(facts: Facts, model: str) -> tuple[str, dict[str, Any]]:
+def trial_for(facts: Facts, model: str) -> Trial:
     """Returns the route and body of a small piece of real work, which takes the paths that jobs take."""
     text = " a" * min(_WORDS, max(1, facts.max_model_len // 4))
     if facts.generates:  # token ids, as there may be no tokenizer

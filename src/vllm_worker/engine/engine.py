@@ -7,11 +7,22 @@ from typing import Any
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import Options
 from vllm_worker.config.schema import Schema
-from vllm_worker.engine.client import Client, trial_for
+from vllm_worker.engine.client import Client, Trial, trial_for
 from vllm_worker.engine.engine_process import EngineProcess
 from vllm_worker.engine.protocol import Facts
 from vllm_worker.failures import Failure
 from vllm_worker.model.parts import Metadata
+
+
+@dataclass(frozen=True)
+class StartReport:
+    """What an operator is told of an engine's start."""
+
+    changes: Options = field(default_factory=dict)  # what the worker has set after failures
+    phase_s: dict[str, float] = field(default_factory=dict)
+    planned_gib: dict[str, float] = field(default_factory=dict)  # by the keys of what its log reader measures
+    lost_context_tokens: int = 0  # that those changes have cost
+    idle_gpus: int = 0
 
 
 @dataclass(frozen=True)
@@ -23,13 +34,10 @@ class Engine:
     schema: Schema
     metadata: Metadata
     options: Options  # as vLLM got them
-    passed_trial: bool = False
-    parses_reasoning: bool = False
+    passed_trial: bool = False  # a first engine gets none
     takes_tools: bool = True  # as far as is known, its chat template shows them to the model
     gpu: str = ""
-    changes: Options = field(default_factory=dict)  # what the worker has set after failures
-    phase_s: dict[str, float] = field(default_factory=dict)
-    planned_gib: dict[str, float] = field(default_factory=dict)  # by the keys of what its log reader measures
+    report: StartReport = field(default_factory=StartReport)
 
     @property
     def client(self) -> Client:
@@ -39,10 +47,17 @@ class Engine:
     def facts(self) -> Facts:
         return self.process.facts
 
+    @property
+    def parses_reasoning(self) -> bool:
+        return "reasoning_parser" in self.options
+
+    @property
+    def trial(self) -> Trial:
+        return trial_for(self.facts, self.deployment.served_names[0])
+
     async def watch(self, has_work: Callable[[], bool]) -> None:
         timeout_s = self.deployment.settings.engine_stall_timeout
-        trial = trial_for(self.facts, self.deployment.served_names[0])
-        await self.process.watch(has_work, timeout_s, on_cpu=self.schema.device == "cpu", trial=trial)
+        await self.process.watch(has_work, timeout_s, on_cpu=self.schema.device == "cpu", trial=self.trial)
 
     async def is_down(self) -> bool:
         return await self.process.is_down()

@@ -1,13 +1,10 @@
 """One life of the engine: from the fork to the diagnosis of its death."""
 
 import asyncio
-import contextlib
 import json
-import os
 import shutil
-import signal
 import tempfile
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -17,7 +14,8 @@ from vllm_worker.config.values import tidy
 from vllm_worker.diagnosis import causes
 from vllm_worker.diagnosis.remedies import CurrentSettings
 from vllm_worker.engine import protocol, stall
-from vllm_worker.engine.client import Client
+from vllm_worker.engine.client import Client, Trial
+from vllm_worker.engine.hang_watch import HangWatch
 from vllm_worker.engine.log_privacy import Censor
 from vllm_worker.engine.log_reader import LogReader
 from vllm_worker.engine.protocol import Facts
@@ -25,14 +23,12 @@ from vllm_worker.engine.spawner import ForkServer
 from vllm_worker.failures import Failure
 from vllm_worker.logs import warn_once
 from vllm_worker.plan.probe import oom_kills
-
-Trial = tuple[str, dict[str, Any]]  # a route and its body
+from vllm_worker.tasks import cleaning_up, first_of, is_set_within
 
 _TICK_S = 0.25
 _QUIET_BEFORE_LOOKING_S = 5  # reading every process's usage would slow a healthy start
 _LAST_WORDS_S = 2
 _TEARDOWN_S = 30
-_LOOKS_PER_TIMEOUT = 8
 
 
 class EngineProcess:
@@ -61,9 +57,7 @@ class EngineProcess:
         self._errors: list[causes.Raised] = []
         self._exit_codes: list[int] = []
         self._stall: Failure | None = None
-        self._silent_s = 0.0
-        self._has_counters = True
-        self._usage: stall.Usage | None = None
+        self._meter = stall.Meter(server.pid)
         self._oom_kills_before = oom_kills()
         self._segments: set[Path] = set()
         server.on_message = self._handle
@@ -90,106 +84,72 @@ class EngineProcess:
         if self._hold_file.exists():
             self._hold_file.unlink()
             self.output.go_on()
-        return await _first_of(self._is_healthy_once_listening(), self._watch_start(timeout_s)) is True
+        return await first_of(self._is_healthy_once_listening(), self._watch_start(timeout_s)) is True
 
     async def _is_healthy_once_listening(self) -> bool:
         await self._listening.wait()
-        is_healthy = await self.client.answers("/health")
+        is_healthy = await self.client.is_alive()
         if is_healthy:
             self.output.end_of_start()
         return is_healthy
 
     async def _watch_start(self, timeout_s: float) -> None:
+        """Returns when the engine is down, or its start has stalled."""
         progress = -1
         silence = stall.Silence()
         limit_s = timeout_s
         while not stall.start_has_stalled(silence, limit_s, forked=self._is_forked):
-            if await self._goes_down_in_a_tick():
+            if await is_set_within(self.down, _TICK_S):
                 return
             if progress != self.output.progress:
                 progress = self.output.progress
                 silence = stall.Silence()
                 limit_s = causes.start_timeout_s(timeout_s, self.output.phase, self._settings)
-            is_quiet = silence.silent_s > min(_QUIET_BEFORE_LOOKING_S, timeout_s / 4)
-            silence = stall.while_starting(silence, _TICK_S, self._activity(look=is_quiet))
+            if silence.silent_s > min(_QUIET_BEFORE_LOOKING_S, timeout_s / 4):
+                activity = self._meter.activity_in(_TICK_S)
+            else:
+                activity = stall.Activity()
+                self._meter.forget()
+            silence = stall.while_starting(silence, _TICK_S, activity)
+
         ran_out_of_time = silence.silent_s >= limit_s
-        self._stall = causes.stalled_start(
-            silence.silent_s, self.output.phase, self._settings, ran_out_of_time=ran_out_of_time
-        )
+        phase = self.output.phase
+        self._stall = causes.stalled_start(silence.silent_s, phase, self._settings, ran_out_of_time=ran_out_of_time)
 
     async def passes(self, trial: Trial, stall_timeout_s: float, *, on_cpu: bool) -> bool:
         """Returns whether it answers this request. If not, it may be down."""
         watching = self.watch(lambda: True, stall_timeout_s, on_cpu=on_cpu)
         out_of_patience = asyncio.sleep(stall_timeout_s * stall.PATIENCE_FACTOR)
-        return await _first_of(self.client.answers(*trial), watching, out_of_patience) is True
+        return await first_of(self.client.answers(*trial), watching, out_of_patience) is True
 
     async def watch(
         self, has_work: Callable[[], bool], stall_timeout_s: float, *, on_cpu: bool, trial: Trial | None = None
     ) -> None:
-        """Returns when the engine is down or hung. An engine with no pulse must show its steps in other ways."""
-        watches = [self._count_silence(has_work, stall_timeout_s, on_cpu)]
-        if "evidence" not in self.facts.features:
-            watches.append(self._watch_counters(stall_timeout_s / _LOOKS_PER_TIMEOUT))
-            if trial:
-                watches.append(self._try_when_silent(trial, stall_timeout_s / 2))
-        await _first_of(*watches)
-
-    async def _count_silence(self, has_work: Callable[[], bool], stall_timeout_s: float, on_cpu: bool) -> None:
-        while not await self._goes_down_in_a_tick():
-            activity = self._activity(look=self._silent_s > 0)
-            # With neither a pulse nor counters, a full engine that computes may well be taking steps.
-            trusts_computing = on_cpu or not self._has_counters
-            self._silent_s = stall.while_serving(self._silent_s, _TICK_S, activity, on_cpu=trusts_computing)
-            if not has_work():
-                self._silent_s = 0
-            if self._silent_s > stall_timeout_s + _TICK_S:
-                was_stopped = bool(self._usage and self._usage.is_stopped)
-                self._stall = causes.hung(stall_timeout_s, self._settings, was_stopped=was_stopped)
-                self.down.set()
-
-    async def _watch_counters(self, interval_s: float) -> None:
-        before: list[str] = []
-        while True:
-            await asyncio.sleep(interval_s)
-            metrics = await self.client.metrics() if self._silent_s else ""
-            if metrics:
-                counters = stall.step_counters(metrics)
-                self._has_counters = bool(counters)
-                if counters != before:
-                    self._silent_s = 0
-                before = counters
-
-    async def _try_when_silent(self, trial: Trial, after_s: float) -> None:
-        """The counters also stand still when the engine is done, and its jobs only wait for slow readers."""
-        while True:
-            await asyncio.sleep(_TICK_S)
-            if self._silent_s > after_s and await self.client.answers(*trial):
-                self._silent_s = 0
-
-    async def _goes_down_in_a_tick(self) -> bool:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.down.wait(), _TICK_S)
-        return self.down.is_set()
-
-    def _activity(self, *, look: bool) -> stall.Activity:
-        before = self._usage
-        self._usage = stall.usage_of(self._server.pid) if look else None
-        return stall.Activity.between(before, self._usage, _TICK_S) if before and self._usage else stall.Activity()
+        """Returns when the engine is down or hung."""
+        hang_watch = HangWatch(self.client, self._meter, stall_timeout_s, on_cpu=on_cpu)
+        await first_of(self.down.wait(), hang_watch.until_hung(has_work, trial))
+        if not self.down.is_set():
+            self._stall = causes.hung(stall_timeout_s, self._settings, was_stopped=self._meter.saw_a_stopped_process)
+            self._go_down()
 
     async def is_down(self) -> bool:
         """After a request failed: was that the request's own matter, or is the engine gone?"""
-        if not self.down.is_set() and not await self.client.answers("/health"):
-            self.down.set()
-        if not self.down.is_set():
-            self._server.drain_output()
+        if await self.client.is_alive():
+            self._server.drain_output()  # word of its death may be waiting
+        else:
+            self._go_down()
         return self.down.is_set()
+
+    def _go_down(self) -> None:
+        self.down.set()
+        self.client.hang_up()
 
     async def autopsy(self, requests: Sequence[Any] | None = None) -> Failure:
         """Kills what is left of the engine, and returns the first cause, with no word of these requests in it."""
+        self._go_down()
         if self._stall is None:
             # A dying engine reports its exit codes last. With an exception in hand, only its traceback is awaited.
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._exited.wait(), _TICK_S if self._errors else _LAST_WORDS_S)
+            await is_set_within(self._exited, _TICK_S if self._errors else _LAST_WORDS_S)
         self._server.drain_output()
         evidence = causes.Evidence(
             was_ready=self.has_served,
@@ -215,29 +175,34 @@ class EngineProcess:
         return self.has_served and not protocol.SURVIVED_CALLS.isdisjoint(error["functions"])
 
     async def stop(self) -> None:
-        """Returns once its processes, and so their memory, are gone."""
-        self.down.set()
-        if self._pid is None:
-            self._server.close()  # still importing, or about to fork
-        elif not self._gone.is_set():
-            self._segments |= stall.shared_segments(self._pid)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._pid, signal.SIGKILL)
-            self._server.resume()
-            try:
-                await asyncio.wait_for(self._gone.wait(), _TEARDOWN_S)
-            except TimeoutError:
-                self._server.close()
-        self._server.drain_output()  # the next engine's reader would take its last lines for those of a start
-        await self.client.close()
-        while self._segments:
-            self._segments.pop().unlink(missing_ok=True)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        """Returns once its processes, and so their memory, are gone. It raises no error."""
+        self._go_down()
+        try:
+            with cleaning_up():
+                await self._kill()
+        finally:
+            if not self._gone.is_set():
+                self._server.close()  # and the engine's processes die with it
+            with cleaning_up():
+                self._server.drain_output()  # the next engine's reader would take its last lines for those of a start
+            with cleaning_up():
+                while self._segments:
+                    self._segments.pop().unlink(missing_ok=True)
+            shutil.rmtree(self._folder, ignore_errors=True)
+            with cleaning_up():
+                await self.client.close()
+
+    async def _kill(self) -> None:
+        if self._pid is None:  # still importing, or about to fork
+            return
+        if self._gone.is_set() or self._server.ended:
+            return
+        self._segments |= stall.shared_segments(self._pid)
+        self._server.kill_engine(self._pid)
+        await is_set_within(self._gone, _TEARDOWN_S)
 
     def _handle(self, message: protocol.Message) -> None:
         match message:
-            case protocol.Pulse():
-                self._silent_s = 0
             case protocol.Imported():
                 self.output.enter("setup")
             case protocol.SteppedAside(feature, reason):
@@ -251,24 +216,13 @@ class EngineProcess:
                 self._listening.set()
             case protocol.Raised(error):
                 self._errors.append(cast(causes.Raised, error))
-                self.down.set()  # vLLM waits for minutes on a failed rank that is not the one that answers
+                self._go_down()  # vLLM waits for minutes on a failed rank that is not the one that answers
             case protocol.CoreDied(codes):
                 self._exit_codes += codes
-                self.down.set()
+                self._go_down()
             case protocol.Exited(code):
                 self._exit_codes.append(code)
-                self.down.set()
+                self._go_down()
                 self._exited.set()
             case protocol.Gone():
                 self._gone.set()
-
-
-async def _first_of(*waits: Awaitable[object]) -> object:
-    """Returns the result of whichever ends first."""
-    tasks = [asyncio.ensure_future(wait) for wait in waits]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return next(task.result() for task in tasks if task.done())
-    finally:
-        for task in tasks:
-            task.cancel()

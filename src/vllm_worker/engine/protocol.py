@@ -97,11 +97,6 @@ class Facts:
 
 
 @dataclass(frozen=True)
-class Pulse:
-    """EngineCore's loop has turned."""
-
-
-@dataclass(frozen=True)
 class Raised:
     """An exception has ended one of the engine's processes, or is about to."""
 
@@ -123,7 +118,7 @@ class Gone:
     """No process of the engine is left."""
 
 
-Message = Imported | Forked | SteppedAside | Facts | Pulse | Raised | CoreDied | Exited | Gone
+Message = Imported | Forked | SteppedAside | Facts | Raised | CoreDied | Exited | Gone
 _BY_NAME = {kind.__name__: kind for kind in get_args(Message)}
 
 

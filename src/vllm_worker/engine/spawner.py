@@ -18,8 +18,10 @@ from vllm_worker.engine import protocol
 from vllm_worker.engine.installation import Installation, engine_environment
 from vllm_worker.failures import Failure
 from vllm_worker.logs import log
+from vllm_worker.tasks import cleaning_up
 
 _LONGEST_LINE_BYTES = 2**17
+_EXIT_TIMEOUT_S = 5
 
 
 class Spawner:
@@ -28,7 +30,7 @@ class Spawner:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.began_s = time.monotonic()
         self.schema: Schema | None = None
-        self._environ = dict(environ)
+        self.environ = dict(environ)
         self._server: ForkServer | None = None
         with contextlib.suppress(Failure, ValueError):  # raised again later, when it can be reported to callers
             _read_ahead(self.installation())
@@ -37,7 +39,7 @@ class Spawner:
                 self.fork_server(parse_features(tidy(environ).get("ENGINE_FEATURES", "all")))
 
     def installation(self) -> Installation:
-        return Installation.find(self._environ)
+        return Installation.find(self.environ)
 
     def describe(self) -> Schema:
         log.info(
@@ -49,7 +51,7 @@ class Spawner:
 
     def fork_server(self, features: Sequence[str] = FEATURES, cured: Mapping[str, str] | None = None) -> "ForkServer":
         """Returns the running one if it suits. vLLM reads some of the variables that cures set as it is imported."""
-        environ = {**self._environ, **(cured or {})}
+        environ = {**self.environ, **(cured or {})}
         server = self._server
         if server is None or server.ended or server.features != tuple(features) or server.environ != environ:
             self.close()
@@ -85,6 +87,7 @@ class ForkServer:
         self.on_output: Callable[[str], None] = lambda line: None
         self.imported = False
         self.ended = False
+        self._is_closed = False
         self._readers: list[_LineReader] = []
         self._pipe = Path(tempfile.gettempdir(), f"vllm-worker-{os.urandom(8).hex()}.pipe")
         os.mkfifo(self._pipe, 0o600)
@@ -124,23 +127,40 @@ class ForkServer:
         with contextlib.suppress(BrokenPipeError):  # its end is reported as a message
             os.write(self._process.stdin.fileno(), bytes(spec_path) + b"\n")
 
+    def kill_engine(self, pid: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+        self.resume()  # a fork server that was stopped would not report the end
+
     def resume(self) -> None:
         self._process.send_signal(signal.SIGCONT)
 
     def close(self) -> None:
-        """The engine's processes die with it."""
-        if self._process.stdin is None or self._process.stdin.closed:
+        """The engine's processes die with it. It raises no error."""
+        if self._is_closed:
             return
+        self._is_closed = True
+        assert self._process.stdin and self._process.stdout
+        steps: tuple[Callable[[], object], ...] = (
+            self._kill,
+            *(reader.stop for reader in self._readers),
+            self._process.stdin.close,
+            self._process.stdout.close,
+            lambda: os.close(self._messages_fd),
+            lambda: self._pipe.unlink(missing_ok=True),
+        )
+        for step in steps:
+            with cleaning_up():
+                step()
+
+    def _kill(self) -> int:
+        """Returns the exit code."""
         self.ended = True
         self._process.kill()
-        self._process.wait()
-        for reader in self._readers:
-            reader.stop()
-        assert self._process.stdout
-        self._process.stdin.close()
-        self._process.stdout.close()
-        os.close(self._messages_fd)
-        self._pipe.unlink(missing_ok=True)
+        try:
+            return self._process.wait(_EXIT_TIMEOUT_S)
+        except subprocess.TimeoutExpired:  # it is stuck in the kernel, as on a volume that hangs
+            return -signal.SIGKILL
 
     def _handle_message(self, line: str) -> None:
         message = protocol.decode(line)
@@ -150,9 +170,7 @@ class ForkServer:
             self.on_message(message)
 
     def _handle_end(self) -> None:
-        self.ended = True
-        self._process.kill()
-        self.on_message(protocol.Exited(self._process.wait()))
+        self.on_message(protocol.Exited(self._kill()))
         self.on_message(protocol.Gone())
 
 

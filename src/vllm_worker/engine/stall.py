@@ -74,6 +74,29 @@ def step_counters(metrics: str) -> list[str]:
     return [line for line in metrics.splitlines() if line.startswith(_STEP_COUNTERS)]
 
 
+class Meter:
+    """Measures what a process and its descendants do from one look to the next."""
+
+    def __init__(self, root_pid: int) -> None:
+        self._root_pid = root_pid
+        self._last: Usage | None = None
+
+    @property
+    def saw_a_stopped_process(self) -> bool:
+        return self._last is not None and self._last.is_stopped
+
+    def activity_in(self, seconds: float) -> Activity:
+        """`seconds` have passed since the last look. The first look shows no activity."""
+        before = self._last
+        self._last = usage_of(self._root_pid)
+        if before is None:
+            return Activity()
+        return Activity.between(before, self._last, seconds)
+
+    def forget(self) -> None:
+        self._last = None
+
+
 def usage_of(root_pid: int) -> Usage:
     cpu_s = helper_cpu_s = 0.0
     read_bytes = resident_bytes = 0

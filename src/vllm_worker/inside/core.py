@@ -219,7 +219,7 @@ class BugCatcher:
 
 @contextlib.contextmanager
 def _bugs_of_features_are_fatal() -> Iterator[None]:
-    """vLLM would answer 500 to this request and to all like it. After a death, the worker restarts without features."""
+    """vLLM would answer 500 to this request and to all like it. After a death, the worker restarts without that one."""
     try:
         yield
     except Exception as error:

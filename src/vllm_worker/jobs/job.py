@@ -11,6 +11,7 @@ from typing import Any
 from vllm_worker.failures import Failure
 from vllm_worker.jobs.calls import Body, Call, Headers
 from vllm_worker.jobs.continuation import Continuation
+from vllm_worker.jobs.memory import Share
 from vllm_worker.jobs.sse import Event
 from vllm_worker.logs import log
 from vllm_worker.supervision.gate import Ticket
@@ -18,6 +19,7 @@ from vllm_worker.supervision.gate import Ticket
 Send = Callable[[list[Event]], Awaitable[None]]
 PassOn = Callable[[int, str, bytes], Awaitable[None]]  # a status, a content type, and the next part of a body
 Aside = Callable[[], AbstractAsyncContextManager[None]]
+Slot = Callable[[], AbstractAsyncContextManager[None]]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -31,6 +33,8 @@ class Job(Ticket):
     paced: bool = False  # each send takes a round trip, so the engine need not deliver tokens more often
     on_answered: Callable[[], None] = lambda: None  # the engine is done with it, and only uploads remain
     aside: Aside = nullcontext  # within it, the job waits for another host and needs no slot
+    slot: Slot = nullcontext  # within it, the job is one of those that may run at once
+    memory: Share = field(default_factory=Share)
     pass_on: PassOn | None = None  # in HTTP mode, gets an answer that is to reach the caller as it is
 
     # From its preparation.
@@ -40,7 +44,7 @@ class Job(Ticket):
 
     # From its runs.
     continuation: Continuation | None = None
-    began_s: float = field(default_factory=time.monotonic)
+    began_s: float = field(init=False)
     admitted_s: float | None = None
     first_token_s: float | None = None
     tokens: int = 0
@@ -52,6 +56,9 @@ class Job(Ticket):
     has_passed_on: bool = False
     gpu: str = ""
     features: tuple[str, ...] = ()  # of the engine that it last ran on
+
+    def __post_init__(self) -> None:
+        self.began_s = time.monotonic()
 
     @property
     def can_go_on(self) -> bool:

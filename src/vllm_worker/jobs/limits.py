@@ -40,7 +40,8 @@ def check_raw(content: bytes, most_bytes: int = 0) -> None:
         raise _past_a_limit("The request has too many parts.", "MAX_REQUEST_BYTES")
 
 
-def check_limits(body: Body, settings: Settings, *, input_is_batch: bool) -> None:
+def check_limits(body: Body, settings: Settings, *, input_is_batch: bool) -> int:
+    """Returns the size of the body as JSON. Raises Failure."""
     _check_counts(body, settings, input_is_batch)
     _check_sizes(body, settings, input_is_batch)
     _check_kinds(body, settings)
@@ -57,6 +58,7 @@ def check_limits(body: Body, settings: Settings, *, input_is_batch: bool) -> Non
     xargs = body.get("vllm_xargs")
     if isinstance(xargs, dict) and any(key.startswith(protocol.PREFIX) for key in xargs):
         raise invalid_request(f"Keys that start with {protocol.PREFIX} are reserved.", "Rename them.", "vllm_xargs")
+    return size_bytes
 
 
 def _past_a_limit(message: str, variable: str, key: str | None = None) -> Failure:
@@ -194,7 +196,7 @@ def _check_schema_node(key: str, node: Body, settings: Settings) -> None:
 
 
 def check_input_items(body: Body) -> None:
-    """vLLM spends 4 ms and 2 MB on each bad item of /v1/responses. The feature `guards` finds the less plain ones."""
+    """vLLM spends 4 ms and 2 MB on each bad item of /v1/responses, so the plainly bad ones are refused here."""
     items = body.get("input")
     for index, item in enumerate(items if isinstance(items, list) else ()):
         if not (isinstance(item, dict) and item.keys() & {"type", "role", "id"}):

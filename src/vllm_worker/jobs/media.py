@@ -24,6 +24,7 @@ from vllm_worker.config.deployment import Deployment
 from vllm_worker.failures import Code, Failure, invalid_request
 from vllm_worker.jobs.calls import Body
 from vllm_worker.jobs.job import Aside
+from vllm_worker.jobs.memory import Share
 
 _URL_KEYS = ("image_url", "video_url", "audio_url")
 # Free-form JSON, text, or token ids.
@@ -37,6 +38,8 @@ _FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 5
 _IS_ENCODED = re.compile(r"https?://[a-z0-9.:-]+/[!-~]*")
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
+_UNKNOWN_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
+_UNKNOWN_NAME_IN_C_ARES = (1, 4, 8)  # no data, not found, a bad name
 _INLINE = "Send the media inline as a data: URL, or from a public address."
 
 
@@ -47,9 +50,11 @@ class _Slot:
     kind: str  # image, video or audio
 
 
-async def inline_media(body: Body, deployment: Deployment, aside: Aside = nullcontext) -> None:
+async def inline_media(
+    body: Body, deployment: Deployment, aside: Aside = nullcontext, memory: Share | None = None
+) -> None:
     slots = list(_slots(body))
-    await _fill([slot for slot in slots if slot.key != "data"], deployment, aside)
+    await _fill([slot for slot in slots if slot.key != "data"], deployment, aside, memory)
 
     texts = [slot.holder[slot.key] for slot in slots if slot.kind != "audio"]
     texts += body["images"] if isinstance(body.get("images"), list) else []  # of Cohere's /v2/embed
@@ -61,15 +66,17 @@ async def inline_media(body: Body, deployment: Deployment, aside: Aside = nullco
         await asyncio.to_thread(check_pixels, images, deployment.settings.max_request_pixels)
 
 
-async def inline_audio(body: Body, deployment: Deployment, aside: Aside = nullcontext) -> None:
+async def inline_audio(
+    body: Body, deployment: Deployment, aside: Aside = nullcontext, memory: Share | None = None
+) -> None:
     """Leaves `file` as a data: URL in base64."""
     if isinstance(body.get("file"), str):
-        await _fill([_Slot(body, "file", "audio")], deployment, aside)
+        await _fill([_Slot(body, "file", "audio")], deployment, aside, memory)
     if not (isinstance(body.get("file"), str) and re.match(r"(?i)data:[^,]{0,200};base64,.", body["file"])):
         raise invalid_request("file is neither a data: URL in base64 nor a public URL.", _INLINE, "file")
 
 
-async def _fill(candidates: list[_Slot], deployment: Deployment, aside: Aside) -> None:
+async def _fill(candidates: list[_Slot], deployment: Deployment, aside: Aside, memory: Share | None) -> None:
     settings = deployment.settings
     slots = [slot for slot in candidates if _needs_fetch(slot.holder[slot.key], deployment)]
     if not slots:
@@ -82,7 +89,7 @@ async def _fill(candidates: list[_Slot], deployment: Deployment, aside: Aside) -
     connector = aiohttp.TCPConnector(socket_factory=make_socket)
     headers = {"User-Agent": f"vllm-worker/{__version__}"}
     async with aside(), aiohttp.ClientSession(connector=connector, headers=headers) as session:
-        fetcher = _Fetcher(session, deployment, settings.max_media_bytes)
+        fetcher = _Fetcher(session, deployment, settings.max_media_bytes, memory or Share())
         try:
             async with asyncio.TaskGroup() as group:
                 for slot in slots:
@@ -178,6 +185,7 @@ class _Fetcher:
     session: aiohttp.ClientSession
     deployment: Deployment
     left_bytes: int
+    memory: Share
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(8))  # waiting for one is not timed
 
     async def fill(self, slot: _Slot) -> None:
@@ -199,22 +207,22 @@ class _Fetcher:
     async def _try(self, text: str, timeout_s: float) -> str:
         """No error's text is passed on. It holds the URL, which may be signed."""
         try:
-            async with asyncio.timeout(timeout_s):
-                return await self._follow(_checked_url(text, self.deployment))
+            async with asyncio.timeout(timeout_s) as deadline:
+                return await self._follow(_checked_url(text, self.deployment), deadline)
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else None
             if isinstance(cause, _PrivateAddressError):
                 fix = f"{_INLINE} ALLOW_PRIVATE_MEDIA_URLS=true on the endpoint lifts this."
                 raise invalid_request("A media URL leads to a private, loopback or link-local address.", fix) from None
-            if isinstance(error, ValueError | aiohttp.ClientSSLError | aiohttp.ClientConnectorDNSError):
+            if isinstance(error, ValueError | aiohttp.ClientSSLError) or _is_unknown_name(error):
                 raise _unreachable(type(error).__name__) from None
             raise _HiccupError(type(error).__name__) from None
 
-    async def _follow(self, url: URL) -> str:
+    async def _follow(self, url: URL, deadline: asyncio.Timeout) -> str:
         for _ in range(_MOST_HOPS):
             async with self.session.get(url, allow_redirects=False) as response:
                 if response.status == 200:
-                    content = await self._read(response)
+                    content = await self._read(response, deadline)
                     return f"data:{response.content_type};base64,{base64.b64encode(content).decode()}"
                 if response.status in (408, 429) or response.status >= 500:
                     retry_after = response.headers.get("Retry-After", "")
@@ -227,18 +235,44 @@ class _Fetcher:
                 url = _checked_url(response.headers["Location"], self.deployment, base=url)
         raise _unreachable(f"more than {_MOST_HOPS} redirects")
 
-    async def _read(self, response: aiohttp.ClientResponse) -> bytearray:
+    async def _read(self, response: aiohttp.ClientResponse, deadline: asyncio.Timeout) -> bytearray:
         content = bytearray()
+        held_bytes = 0
         try:
             async for chunk in response.content.iter_any():
                 self.left_bytes -= len(chunk)
                 content += chunk
                 if self.left_bytes < 0:
                     raise invalid_request("The request's media is too large.", "Send less, or raise MAX_MEDIA_BYTES.")
+                inline_bytes = len(chunk) * 4 // 3
+                await self._wait_for_memory(inline_bytes, deadline)
+                self.memory.add(inline_bytes)
+                held_bytes += inline_bytes
         except (aiohttp.ClientError, asyncio.CancelledError):
             self.left_bytes += len(content)
+            self.memory.add(-held_bytes)
             raise
         return content
+
+    async def _wait_for_memory(self, more_bytes: int, deadline: asyncio.Timeout) -> None:
+        """The time for a try stands still meanwhile, as the wait is no fault of the server's."""
+        if self.memory.has_room(more_bytes):
+            return
+        now_s = asyncio.get_running_loop().time
+        left_s = (deadline.when() or 0) - now_s()
+        deadline.reschedule(None)
+        await self.memory.wait_for_room(more_bytes)
+        deadline.reschedule(now_s() + left_s)
+
+
+def _is_unknown_name(error: Exception) -> bool:
+    """Any other failure of a look-up may pass. aiohttp asks c-ares if that is installed, and else the system."""
+    if not isinstance(error, aiohttp.ClientConnectorDNSError):
+        return False
+    from_c_ares = error.os_error.__cause__
+    if from_c_ares and from_c_ares.args:
+        return from_c_ares.args[0] in _UNKNOWN_NAME_IN_C_ARES
+    return error.os_error.errno in _UNKNOWN_NAME
 
 
 def _unreachable(cause: str) -> Failure:

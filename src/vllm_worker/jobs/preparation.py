@@ -28,7 +28,9 @@ async def prepare(job: Job, engine: Engine) -> None:
         return
     deployment = engine.deployment
     settings = deployment.settings
-    check_limits(call.body, settings, input_is_batch=call.route != routes.RESPONSES)
+    size_bytes = check_limits(call.body, settings, input_is_batch=call.route != routes.RESPONSES)
+    if not job.memory.size_bytes:  # in HTTP mode, it was counted as it arrived
+        job.memory.add(size_bytes)
     if call.metadata:
         check_limits({"metadata": call.metadata}, settings, input_is_batch=False)
     body = dict(call.body)
@@ -61,17 +63,17 @@ async def prepare(job: Job, engine: Engine) -> None:
         job.warnings.append(TOOLS_UNSEEN)
     if call.route in routes.AUDIO:
         body = speech.for_vllm(body)
-        await inline_audio(body, deployment, job.aside)
+        await inline_audio(body, deployment, job.aside, job.memory)
     else:
-        await inline_media(body, deployment, job.aside)
+        await inline_media(body, deployment, job.aside, job.memory)
     job.body = body
     if call.route not in routes.WITHOUT_THE_MODEL:
-        job.request = body
+        job.request = dict(body)  # the body may yet lose its default length
     return None
 
 
 async def _prepare_opened(job: Job, body: Body, engine: Engine) -> None:
-    await inline_media(body, engine.deployment, job.aside)
+    await inline_media(body, engine.deployment, job.aside, job.memory)
     for key in ("lora_path", "src"):
         if job.call.route.endswith(("/load_lora_adapter", "/adapters")) and isinstance(body.get(key), str):
             body[key] = await asyncio.to_thread(_ready_adapter, body[key], engine)

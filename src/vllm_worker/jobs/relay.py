@@ -11,7 +11,7 @@ import aiohttp
 import orjson
 from multidict import CIMultiDict
 
-from vllm_worker.engine.client import no_answer
+from vllm_worker.engine.client import broken_off, no_answer
 from vllm_worker.engine.engine import Engine
 from vllm_worker.failures import Code, Failure, quoted
 from vllm_worker.jobs import replies, routes, speech, sse
@@ -41,7 +41,7 @@ async def attempt(job: Job, engine: Engine) -> Any:
         await _shorten_default_length(job, engine)
         return await _ask(job, engine)
     except (aiohttp.ClientError, ValueError) as error:
-        raise no_answer(f"broke off its answer ({type(error).__name__})") from error
+        raise broken_off(error) from error
 
 
 async def _ask(job: Job, engine: Engine) -> Any:

@@ -14,7 +14,8 @@ _VALIDATION_ERROR = re.compile(
     r"""^ +\{'type': '\w+', 'loc': '(.*?)', 'msg': (['"])(.*?)\2(?:, 'input'|\})""", re.MULTILINE
 )
 _NOT_A_FIELD = re.compile(r"^body\.|\.[A-Z]\w+")  # pydantic names each class of a union that it tried
-_CONSTRAINTS = ("structured_outputs", "response_format", "tool_choice", "text", "output_config")
+_FORMATS_WITH_A_GRAMMAR = ("json_schema", "json_object", "structural_tag")
+_CHOICES_THAT_FORCE_A_TOOL = ("required", "any", "function", "tool")  # OpenAI's and Anthropic's
 _FIXES = (
     (
         "chat template is no longer allowed",
@@ -32,14 +33,31 @@ _FIXES = (
 
 def on_a_live_engine(error: NoAnswerError, body: dict[str, Any] | None) -> Failure:
     """vLLM fails a request whose grammar it cannot compile or follow as if by a bug."""
-    body = body or {}
-    constrains = (key for key in _CONSTRAINTS if body.get(key) and body[key] not in ("auto", "none", {"type": "text"}))
-    key = next(constrains, None)
+    key = grammar_field(body or {})
     if key is None or not error.by_vllm:
         return error.failure
     message = f"vLLM could not follow {key}: it does not compile, is circular, or would slow every other request."
     fix = "Send a simpler schema or grammar. If it is only slow, raise MAX_GRAMMAR_MS_PER_TOKEN on the endpoint."
     return Failure(Code.INVALID_REQUEST, message, fix, param=key)
+
+
+def grammar_field(body: dict[str, Any]) -> str | None:
+    """Returns the field that makes vLLM compile a grammar, if there is one."""
+    if body.get("structured_outputs"):
+        return "structured_outputs"
+    if _part(body.get("response_format"), "type") in _FORMATS_WITH_A_GRAMMAR:
+        return "response_format"
+    for key in ("text", "output_config"):  # of /v1/responses, and of /v1/messages
+        if _part(_part(body.get(key), "format"), "type") in _FORMATS_WITH_A_GRAMMAR:
+            return key
+    tool_choice = body.get("tool_choice")
+    if (_part(tool_choice, "type") or tool_choice) in _CHOICES_THAT_FORCE_A_TOOL:
+        return "tool_choice"
+    return None
+
+
+def _part(value: Any, key: str) -> Any:
+    return value.get(key) if isinstance(value, dict) else None
 
 
 def is_about_length(refusal: Failure) -> bool:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections import Counter
-from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,21 +17,22 @@ from vllm_worker.jobs.continuation import DivergedError
 from vllm_worker.jobs.job import Job, log_outcome
 from vllm_worker.jobs.preparation import prepare
 from vllm_worker.logs import log_bug
+from vllm_worker.supervision import blame
 from vllm_worker.supervision.gate import Ticket
 from vllm_worker.supervision.supervisor import Supervisor
+from vllm_worker.tasks import Tasks
 
 _CANNOT_CONTINUE = " This stream cannot be continued faithfully, so it ends here."
 
 
 class Runner:
-    def __init__(self, supervisor: Supervisor, settings: Settings) -> None:
+    def __init__(self, supervisor: Supervisor, settings: Settings, tasks: Tasks | None = None) -> None:
         self.outcomes: Counter[str] = Counter()
-        self.slots: AbstractAsyncContextManager[None] = nullcontext()  # waiting for one counts against the deadline
-        self.adapters = Adapters(cache_home() / "adapters" / os.urandom(6).hex())
+        self.adapters = Adapters(cache_home() / "adapters" / os.urandom(6).hex(), tasks or Tasks())
         self._supervisor = supervisor
         self._settings = settings
-        self._deadlines: set[asyncio.Timeout] = set()
-        self._stopping = False
+        self._deadlines: list[asyncio.Timeout] = []
+        self._reason_to_stop: Failure | None = None
 
     async def answer(self, job: Job) -> Any:
         """Returns the reply, or None after a stream has gone to the job's `send`. Raises only Failure."""
@@ -42,13 +42,9 @@ class Runner:
             reply = await self._within_deadline(job)
             outcome = "completed"
             return reply
-        except Failure as known:
-            failure = known
-            raise
         except Exception as error:
-            log_bug(error)
-            failure = unexpected(error)
-            raise failure from error
+            failure = as_failure(error)
+            raise failure from None
         finally:
             outcome = failure.code if failure else outcome
             self.outcomes[outcome] += 1
@@ -63,32 +59,35 @@ class Runner:
     def in_flight(self) -> int:
         return len(self._deadlines)
 
-    def stop(self) -> None:
-        """Fails every job, now and later, as worker_stopping."""
-        self._stopping = True
+    def stop(self, reason: Failure | None = None) -> None:
+        """Fails every job, now and later, whatever it waits for. The first reason stands."""
+        self._reason_to_stop = self._reason_to_stop or reason or stopping()
         for deadline in self._deadlines:
             if not deadline.expired():
                 deadline.reschedule(0)
 
     async def _within_deadline(self, job: Job) -> Any:
         timeout_s = self._settings.request_timeout
-        deadline = asyncio.timeout(0 if self._stopping else timeout_s)
+        if self._reason_to_stop:
+            raise replace(self._reason_to_stop)
+        deadline = asyncio.timeout(timeout_s)
         try:
             async with deadline:
-                self._deadlines.add(deadline)
+                self._deadlines.append(deadline)
                 engine = self._supervisor.engine or await self._first_engine()
                 await prepare(job, engine)
                 async with self.adapters.using(job.body and job.body.get("model"), engine, job.aside) as adapter:
-                    job.warnings += [adapter.warning] if adapter and adapter.warning else []
-                    async with self.slots:
+                    if adapter and adapter.warning:
+                        job.warnings.append(adapter.warning)
+                    async with job.slot():
                         return await self._with_replays(job, adapter)
         except TimeoutError:
-            if self._stopping:
-                raise stopping() from None
+            if self._reason_to_stop:
+                raise replace(self._reason_to_stop) from None
             fix = "Retry, ask for fewer tokens, or raise REQUEST_TIMEOUT."
             raise Failure(Code.REQUEST_TIMEOUT, f"The job was not finished after {timeout_s:g} s.", fix) from None
         finally:
-            self._deadlines.discard(deadline)
+            self._deadlines.remove(deadline)
 
     async def _with_replays(self, job: Job, adapter: Adapter | None) -> Any:
         cause = None
@@ -106,7 +105,9 @@ class Runner:
                         raise replies.on_a_live_engine(error, job.request) from None
                     assert job.cause
                     cause = await job.cause  # while still inside, or the supervisor would not count this job
-            if job.suspicion.accused or job.suspicion.replays > self._settings.max_job_replays:
+            if job.is_accused:
+                continue  # its next lease gives the verdict
+            if not blame.may_run_again(job.deaths, self._settings.max_job_replays):
                 raise cause
             if not job.can_go_on:
                 raise replace(cause, message=cause.message + _CANNOT_CONTINUE)
@@ -115,6 +116,14 @@ class Runner:
     async def _first_engine(self) -> Engine:
         async with self._supervisor.lease(Ticket()) as engine:
             return engine
+
+
+def as_failure(error: Exception) -> Failure:
+    """A bug that one job's input meets ends that job, and not the worker."""
+    if isinstance(error, Failure):
+        return error
+    log_bug(error)
+    return unexpected(error)
 
 
 def stopping() -> Failure:

@@ -106,14 +106,14 @@ def made_ready(folder: Path, scratch: Path, layout: Layout | None, options: Opti
 
 
 def _made_ready(folder: Path, scratch: Path, layout: Layout | None, options: Options) -> Path:
-    alpha = json.loads((folder / CONFIG).read_bytes()).get("lora_alpha", 1)
-    if not (isinstance(alpha, int | float) and abs(alpha) <= _LARGEST_ALPHA):
-        raise ValueError(f"its lora_alpha is not a number up to {_LARGEST_ALPHA:,}")
-
+    _check_scale(json.loads((folder / CONFIG).read_bytes()))
     with (folder / WEIGHTS).open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         entries = json.loads(file.read(min(header_bytes, 100_000_000)))
         entries.pop("__metadata__", None)
+        data_bytes = max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+        if (folder / WEIGHTS).stat().st_size < 8 + header_bytes + data_bytes:
+            raise ValueError("its weights are cut short")
         if not all(_is_in_range(file, 8 + header_bytes, entry) for entry in entries.values()):
             raise ValueError("some of its weights are NaN, infinite or huge, so its training has diverged")
         if layout is None:
@@ -136,6 +136,18 @@ def _made_ready(folder: Path, scratch: Path, layout: Layout | None, options: Opt
             file.seek(8 + header_bytes)
             shutil.copyfileobj(file, copy)
     return scratch
+
+
+def _check_scale(config: dict[str, Any]) -> None:
+    """vLLM multiplies the weights by alpha over the rank, which must not make them NaN or huge."""
+    alphas = [config.get("lora_alpha", 1), *(config.get("alpha_pattern") or {}).values()]
+    for alpha in alphas:
+        if not (isinstance(alpha, int | float) and abs(alpha) <= _LARGEST_ALPHA):
+            raise ValueError(f"its lora_alpha is not a number up to {_LARGEST_ALPHA:,}")
+    ranks = [config.get("r", 1), *(config.get("rank_pattern") or {}).values()]
+    for rank in ranks:
+        if not (isinstance(rank, int | float) and rank >= 1 and rank % 1 == 0):
+            raise ValueError("its rank r is not a whole number from 1 up")
 
 
 def _is_in_range(file: BinaryIO, data_offset: int, entry: dict[str, Any]) -> bool:

@@ -21,11 +21,12 @@ from filelock import FileLock, Timeout
 
 from vllm_worker.config.references import Reference
 from vllm_worker.config.settings import Settings
+from vllm_worker.logs import warn_once
 from vllm_worker.model.files import wanted_files
 from vllm_worker.units import MIB
 
 _VOLUME_CACHE = "huggingface-cache/hub"  # existing volumes depend on this path
-_RUNPOD_VOLUME = Path("/runpod-volume")
+RUNPOD_VOLUME = Path("/runpod-volume")
 
 
 def download_roots(settings: Settings, env: Mapping[str, str]) -> list[Path]:
@@ -39,14 +40,17 @@ def download_roots(settings: Settings, env: Mapping[str, str]) -> list[Path]:
 def search_roots(settings: Settings, env: Mapping[str, str]) -> list[Path]:
     # The incumbent's images use HF_HOME itself as the cache, and RunPod's cached models ignore BASE_PATH.
     others = [Path(env["HF_HOME"])] if "HF_HOME" in env else []
-    return [settings.baked_model_dir, *download_roots(settings, env), *others, _RUNPOD_VOLUME / _VOLUME_CACHE]
+    return [settings.baked_model_dir, *download_roots(settings, env), *others, RUNPOD_VOLUME / _VOLUME_CACHE]
 
 
 def first_writable(roots: list[Path]) -> Path | None:
     for root in roots:
-        with contextlib.suppress(OSError):
+        try:
             root.mkdir(parents=True, exist_ok=True)
             _try_to_place_a_file(root)
+        except OSError as error:
+            warn_once(str(root), f"Nothing is downloaded to {root}, as it cannot be written ({error.strerror}).")
+        else:
             return root
     return None
 

@@ -17,7 +17,7 @@ from vllm_worker.model.source import Folder, ObjectStore, Source, unreadable
 # Gives the weight files that a source should have. Raises Failure if the source cannot serve.
 Needs = Callable[[Source], list[str]]
 
-_OF_A_WRONG_PATH = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+WRONG_PATH_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _folder(reference: Reference) -> Folder:
 
 
 def _raise_unless_of_a_wrong_path(error: OSError, what: str) -> None:
-    if error.errno not in _OF_A_WRONG_PATH:
+    if error.errno not in WRONG_PATH_ERRORS:
         raise unreadable(what, error) from error
 
 

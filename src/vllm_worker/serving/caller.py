@@ -1,9 +1,8 @@
 """The way back to one caller in HTTP mode, and the headers that pass between it and vLLM's app."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from aiohttp import web
@@ -82,17 +81,8 @@ class Caller:
         response.content_length = len(whole.body)
         await self.send(whole.body, response)
 
-    @contextlib.contextmanager
-    def kept_alive(self, interval_s: float) -> Iterator[None]:
+    async def keep_alive(self, interval_s: float) -> None:
         """Sends a comment whenever the stream has been silent for that long, also while it waits for an engine."""
-        sending = asyncio.create_task(self._keep_alive(interval_s)) if interval_s else None
-        try:
-            yield
-        finally:
-            if sending:
-                sending.cancel()
-
-    async def _keep_alive(self, interval_s: float) -> None:
         while True:
             await asyncio.sleep(self._last_write_s + interval_s - time.monotonic())
             if time.monotonic() >= self._last_write_s + interval_s:
@@ -114,8 +104,11 @@ class Caller:
 
     async def end(self) -> web.StreamResponse:
         assert self.response is not None
-        with contextlib.suppress(ConnectionError):
-            await self.response.write_eof()
+        try:
+            async with asyncio.timeout(self._stall_s):
+                await self.response.write_eof()
+        except (ConnectionError, TimeoutError):
+            self.hang_up()
         return self.response
 
     def hang_up(self) -> None:

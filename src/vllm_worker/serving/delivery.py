@@ -11,15 +11,17 @@ from typing import Any
 import aiohttp
 import orjson
 
-from vllm_worker.failures import Code, Failure, invalid_request, unexpected
+from vllm_worker.failures import Code, Failure, invalid_request
 from vllm_worker.jobs import routes
 from vllm_worker.jobs.calls import read_job
-from vllm_worker.jobs.job import Aside, Job
+from vllm_worker.jobs.job import Aside, Job, Slot
 from vllm_worker.jobs.output import MAX_CHUNK_BYTES, JobOutput, result_too_large
+from vllm_worker.jobs.running import as_failure
 from vllm_worker.jobs.sse import Event
-from vllm_worker.logs import log, log_bug
+from vllm_worker.logs import log
 from vllm_worker.serving.metrics import Metrics
 from vllm_worker.serving.worker import Worker
+from vllm_worker.tasks import Tasks, with_helper
 
 CHUNK_PAUSES_S = (0.1, 0.25, 0.5, 1, 2, 4, 5, 5, 5)
 RESULT_PAUSES_S = (*CHUNK_PAUSES_S, 10, 10, 20, 30)
@@ -55,7 +57,15 @@ Post = Callable[[str, bytes], Awaitable[None]]
 
 _TICK_S = 0.1
 _TICKS_OF_A_BRIEF_WAIT = 20
-_late_chunks: set[asyncio.Task[None]] = set()
+
+
+@dataclass(frozen=True)
+class Place:
+    """A job's place among those that the worker holds."""
+
+    slot: Slot = contextlib.nullcontext
+    aside: Aside = contextlib.nullcontext
+    free: Callable[[], None] = lambda: None  # only uploads remain
 
 
 async def work_on(
@@ -63,28 +73,39 @@ async def work_on(
     job_input: Any,
     worker: Worker,
     post_chunk: Post,
-    on_answered: Callable[[], None] = lambda: None,
-    aside: Aside = contextlib.nullcontext,
+    place: Place | None = None,
+    refusal: Failure | None = None,
 ) -> bytes:
-    """Streams the job's chunks, and returns the body that ends it."""
+    """Streams the job's chunks, and returns the body that ends it. With a refusal, the job is not run."""
+    place = place or Place()
     try:
         call = read_job(job_input, worker.front_end)
-    except Failure as malformed:
-        failure = worker.supervisor.failure or malformed  # a broken deployment is the more useful news
+    except Exception as error:
+        failure = refusal or worker.supervisor.failure or as_failure(error)  # a broken start is the more useful news
         worker.runner.record(job_id, failure.code, failure.loggable_reason)
         return _failed(failure)
+
     output = JobOutput(call, worker.settings)
-    send = partial(_send_chunks, job_id, output, post_chunk)
-    job = Job(id=job_id, call=call, send=send, paced=True, on_answered=on_answered, aside=aside)
     try:
-        return await _result_of(job, output, worker, post_chunk)
-    except Failure as known:
-        failure = known
+        if refusal:
+            worker.runner.record(job_id, refusal.code, refusal.loggable_reason)
+            raise refusal
+        with worker.memory.share() as memory:
+            job = Job(
+                id=job_id,
+                call=call,
+                send=partial(_send_chunks, job_id, output, post_chunk),
+                paced=True,
+                on_answered=place.free,
+                aside=place.aside,
+                slot=place.slot,
+                memory=memory,
+            )
+            return await _result_of(job, output, worker, post_chunk)
     except Exception as error:
-        log_bug(error)
-        failure = unexpected(error)
+        failure = as_failure(error)
     if call.stream:  # the job's own error never reaches the readers of a stream
-        await _try_chunk(job_id, output.error_chunk(failure), post_chunk)
+        await _try_chunk(job_id, output.error_chunk(failure), post_chunk, worker.tasks)
     return _failed(failure)
 
 
@@ -95,7 +116,7 @@ async def _result_of(job: Job, output: JobOutput, worker: Worker, post_chunk: Po
     result = output.result(reply, job.worker_report())
     chunk = None if job.call.stream else output.reply_chunk(reply)
     if chunk:
-        await _try_chunk(job.id, chunk, post_chunk)
+        await _try_chunk(job.id, chunk, post_chunk, worker.tasks)
     return result
 
 
@@ -108,16 +129,14 @@ async def _send_chunks(job_id: str, output: JobOutput, post_chunk: Post, events:
             raise Failure(Code.INTERNAL_ERROR, message, "Retry.") from None
 
 
-async def _try_chunk(job_id: str, body: bytes, post_chunk: Post) -> None:
+async def _try_chunk(job_id: str, body: bytes, post_chunk: Post, tasks: Tasks) -> None:
     """Waits for it only briefly, as the job's end carries its content too. The upload goes on meanwhile."""
 
     async def send() -> None:
         with contextlib.suppress(UploadError):
             await upload(lambda: post_chunk(job_id, body), CHUNK_PAUSES_S, may_repeat=False)
 
-    sending = asyncio.create_task(send())
-    _late_chunks.add(sending)
-    sending.add_done_callback(_late_chunks.discard)
+    sending = tasks.spawn(send())
     for _ in range(_TICKS_OF_A_BRIEF_WAIT):  # the clock runs on while a container is paused, and ticks do not
         if not sending.done():
             await asyncio.wait([sending], timeout=_TICK_S)
@@ -157,9 +176,7 @@ async def run_one_job(job_input: Any, worker: Worker) -> int:
         if worker.supervisor.failure is None:
             worker.runner.stop()
 
-    stopper = asyncio.create_task(stop_on_signal())
-    outcome = json.loads(await work_on("test", job_input, worker, discard_chunk))
-    stopper.cancel()
+    outcome = json.loads(await with_helper(work_on("test", job_input, worker, discard_chunk), stop_on_signal))
     failed = "error" in outcome
     print(json.dumps({"status": "FAILED" if failed else "COMPLETED"} | outcome, indent=2, ensure_ascii=False))
     return int(failed)

@@ -1,67 +1,31 @@
 """Plain HTTP, for load-balancing endpoints and Pods."""
 
 import asyncio
-import hmac
+import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 
 from aiohttp import web
 
 from vllm_worker.failures import Code, Failure
 from vllm_worker.jobs import routes
 from vllm_worker.jobs.calls import Call, Headers, Opened, printable, read_request
-from vllm_worker.jobs.job import Job
+from vllm_worker.jobs.job import Job, Slot
 from vllm_worker.jobs.limits import too_large
+from vllm_worker.jobs.memory import Share
 from vllm_worker.jobs.output import error_event
-from vllm_worker.jobs.running import stopping
+from vllm_worker.jobs.running import as_failure, stopping
 from vllm_worker.logs import log
 from vllm_worker.serving.caller import Caller, cors_response, is_preflight, passing
+from vllm_worker.serving.connection import Connection, note_headers
+from vllm_worker.serving.keys import check_key, headers_with_a_key
 from vllm_worker.serving.metrics import Metrics
 from vllm_worker.serving.responses import broken_encoding, error_response, json_response, parse_body
 from vllm_worker.serving.worker import Worker
 from vllm_worker.supervision.supervisor import State
-
-_SMALL_BODY_BYTES = 2**18  # always let in, so that a few large uploads cannot shut out the usual request
-_UPLOADS_AT_ONCE = 4  # of the largest size
-_BODIES_HELD = 16
-
-
-@dataclass
-class Place:
-    body_bytes: int = 0
-    is_uploading: bool = True
-
-
-class Admission:
-    def __init__(self, largest_body_bytes: int) -> None:
-        self._largest_body_bytes = largest_body_bytes
-        self._places: dict[int, Place] = {}
-
-    @contextmanager
-    def place(self) -> Iterator[Place]:
-        place = Place()
-        self._places[id(place)] = place
-        try:
-            yield place
-        finally:
-            del self._places[id(place)]
-
-    def enqueue(self, place: Place, most_requests: int) -> None:
-        if len([other for other in self._places.values() if not other.is_uploading]) >= most_requests:
-            raise _busy(f"The worker holds {most_requests} requests.", "raise MAX_QUEUED_REQUESTS")
-        place.is_uploading = False
-
-    def grow(self, place: Place, more_bytes: int) -> None:
-        place.body_bytes += more_bytes
-        if place.body_bytes <= _SMALL_BODY_BYTES:
-            return
-        uploading_bytes = sum(other.body_bytes for other in self._places.values() if other.is_uploading)
-        held_bytes = sum(other.body_bytes for other in self._places.values())
-        if max(uploading_bytes / _UPLOADS_AT_ONCE, held_bytes / _BODIES_HELD) > self._largest_body_bytes:
-            raise _busy("The worker holds too many large requests.", "raise MAX_REQUEST_BYTES")
+from vllm_worker.tasks import with_helper
 
 
 def _busy(message: str, setting: str) -> Failure:
@@ -80,12 +44,13 @@ class HttpServer:
         self._worker = worker
         self._settings = worker.settings
         self._front_end = worker.front_end
-        self._keys = [key.encode(errors="replace") for key in worker.settings.api_keys]
-        self._requests: set[asyncio.Task[Any]] = set()
-        self._metrics = Metrics(worker, lambda: len(self._requests))
-        self._admission = Admission(self._settings.max_request_bytes)
-        if self._settings.max_concurrency:  # unset, vLLM's own queue does better
-            worker.runner.slots = asyncio.Semaphore(self._settings.max_concurrency)
+        self._keys = worker.settings.api_keys
+        self._servers: list[asyncio.Server] = []
+        self._metrics = Metrics(worker, lambda: len(worker.jobs))
+        self._slot: Slot = nullcontext  # with MAX_CONCURRENCY unset, vLLM's own queue does better
+        if self._settings.max_concurrency:
+            slots = asyncio.Semaphore(self._settings.max_concurrency)
+            self._slot = lambda: slots
 
     async def run(self, host: str, port: int) -> int | None:
         health_port = self._settings.port_health
@@ -98,20 +63,22 @@ class HttpServer:
             return 1
         log.info("Listening on http://%s:%d%s.", host, port, "" if self._keys else ", with no API_KEY")
         await self._worker.ending.wait()
-        await self._worker.drain(self._requests)
+        await self._worker.drain(self._worker.jobs)
         return None
 
     async def _listen(self, host: str, port: int, *, only_health: bool) -> None:
-        app = web.Application(client_max_size=self._settings.max_request_bytes)
+        app = web.Application(client_max_size=self._settings.max_request_bytes, middlewares=[note_headers])
         app.on_response_prepare.append(self._add_headers)
         # RunPod has polled /ping whatever it was told.
         for path in {"/ping", f"{self._front_end.root_path}/ping", self._settings.health_check_path}:
             app.add_routes([web.get(path, self._ping), web.post(path, self._ping)])
         if not only_health:
             app.router.add_route("*", "/{route:.*}", self._handle)
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True)  # a disconnect then aborts the work
+        runner = web.AppRunner(app, handler_cancellation=True)  # a disconnect then aborts the work
         await runner.setup()
-        await web.TCPSite(runner, host, port, backlog=1024).start()
+        assert runner.server
+        connection = partial(Connection, runner.server, self._settings.client_stall_timeout)
+        self._servers.append(await asyncio.get_running_loop().create_server(connection, host, port, backlog=1024))
 
     async def _ping(self, request: web.Request) -> web.Response:
         status = _PING_STATUS.get(self._worker.supervisor.state, 503)
@@ -123,19 +90,17 @@ class HttpServer:
         try:
             if is_preflight(request):  # a browser sends no key with it
                 return await self._preflight(request_id, path, request)
-            self._check_key(request)
+            check_key(request.headers, self._keys)
             opened = routes.opened_route(path, self._front_end, over_http=True)
             if not opened and routes.allowed_route(path, request.method) == routes.METRICS:
                 text = await self._metrics.with_vllms()
                 return web.Response(body=text.encode(), headers={"Content-Type": "text/plain; version=0.0.4"})
-            with self._admission.place() as place:
-                call = await self._read_call(request, opened or path, place, is_opened=bool(opened))
-                self._admission.enqueue(place, self._most_requests())
+            with self._worker.memory.share() as memory:
+                call = await self._read_call(request, opened or path, memory, is_opened=bool(opened))
+                if len(self._worker.jobs) >= self._max_requests():
+                    raise _busy(f"The worker holds {self._max_requests()} requests.", "raise MAX_QUEUED_REQUESTS")
                 # A task of its own: aiohttp's lasts as long as the connection, which a drain must not wait for.
-                answering = asyncio.create_task(self._answer(request_id, call, request))
-                self._requests.add(answering)
-                answering.add_done_callback(self._requests.discard)
-                return await answering
+                return await self._worker.begin_job(self._answer(request_id, call, request, memory))
         except Failure as refusal:
             self._worker.runner.record(request_id, refusal.code, refusal.loggable_reason)
             return error_response(refusal.to_dict())
@@ -145,36 +110,20 @@ class HttpServer:
         if not (route and self._front_end.has_middleware and self._worker.supervisor.state is State.READY):
             return await cors_response(request, self._front_end)
         call = Call(route, None, headers=self._passing_headers(request), opened=Opened("OPTIONS"))
-        return await self._answer(request_id, call, request)
+        return await self._answer(request_id, call, request, Share())
 
-    def _most_requests(self) -> int:
+    def _max_requests(self) -> int:
         engine = self._worker.supervisor.engine
         running = self._settings.max_concurrency or (engine.facts.max_num_seqs if engine else _SEQUENCES_UNTIL_KNOWN)
         return running + self._settings.max_queued_requests
 
-    def _check_key(self, request: web.Request) -> None:
-        if self._keys and not self._headers_with_the_key(request):
-            fix = "Send the endpoint's API_KEY as a bearer token or as x-api-key."
-            raise Failure(Code.INVALID_REQUEST, "The API key is missing or wrong.", fix, http_status=401)
-
-    def _headers_with_the_key(self, request: web.Request) -> list[str]:
-        offered = {"x-api-key": request.headers.get("x-api-key", "")}
-        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
-            offered["authorization"] = bearer.strip()
-        return [
-            name
-            for name, text in offered.items()
-            if any(hmac.compare_digest(text.encode(errors="replace"), key) for key in self._keys)
-        ]
-
     def _passing_headers(self, request: web.Request) -> Headers:
-        return passing(request.headers.items(), withheld=self._headers_with_the_key(request))
+        return passing(request.headers.items(), withheld=headers_with_a_key(request.headers, self._keys))
 
-    async def _read_call(self, request: web.Request, path: str, place: Place, *, is_opened: bool) -> Call:
+    async def _read_call(self, request: web.Request, path: str, memory: Share, *, is_opened: bool) -> Call:
         if self._worker.ending.is_set():
             raise self._worker.supervisor.failure or stopping()
-        content = await self._read_body(request, place)
+        content = await self._read_body(request, memory)
         headers = self._passing_headers(request)
         if not is_opened:
             body = parse_body(content, request, self._settings.max_request_bytes) if request.method == "POST" else None
@@ -185,34 +134,45 @@ class HttpServer:
         opened = Opened(request.method, request.rel_url.raw_query_string, None if is_object else content)
         return Call(path, body, headers=headers, opened=opened)
 
-    async def _read_body(self, request: web.Request, place: Place) -> bytes:
+    async def _read_body(self, request: web.Request, memory: Share) -> bytes:
         stall_s = self._settings.client_stall_timeout
+        until_s = time.monotonic() + self._settings.request_timeout
         chunks: list[bytes] = []
         try:
-            while max(request.content_length or 0, place.body_bytes) <= self._settings.max_request_bytes:
-                async with asyncio.timeout(stall_s):  # wait_for would lose a disconnect that comes with the last byte
+            while max(request.content_length or 0, memory.size_bytes) <= self._settings.max_request_bytes:
+                # wait_for would lose a disconnect that comes with the last byte.
+                async with asyncio.timeout(min(stall_s, until_s - time.monotonic())):
                     chunk = await request.content.readany()
                 if not chunk:
                     return b"".join(chunks)
-                self._admission.grow(place, len(chunk))
+                if not memory.has_room(len(chunk)):
+                    raise _busy("The worker holds too many large requests.", "raise MAX_REQUEST_BYTES")
+                memory.add(len(chunk))
                 chunks.append(chunk)
         except TimeoutError:
-            message = f"The request's body stood still for {stall_s:g} s."
+            message = f"The request's body stood still for {stall_s:g} s, or took longer than REQUEST_TIMEOUT."
             raise Failure(Code.REQUEST_TIMEOUT, message, "Retry.", http_status=408) from None
         except web.RequestPayloadError:
             raise broken_encoding() from None
         raise too_large(self._settings)
 
-    async def _answer(self, request_id: str, call: Call, request: web.Request) -> web.StreamResponse:
+    async def _answer(self, request_id: str, call: Call, request: web.Request, memory: Share) -> web.StreamResponse:
         """Sends all of the answer itself, so that a drain covers it."""
         caller = Caller(request, self._settings.client_stall_timeout)
-        job = request[_JOB] = Job(id=request_id, call=call, send=caller.send_events, pass_on=caller.pass_on)
+        job = Job(
+            id=request_id, call=call, send=caller.send_events, pass_on=caller.pass_on, slot=self._slot, memory=memory
+        )
+        request[_JOB] = job
         try:
-            with caller.kept_alive(self._front_end.keep_alive_s if call.stream else 0):
-                reply = await self._worker.runner.answer(job)
+            answering = self._worker.runner.answer(job)
+            if call.stream and self._front_end.keep_alive_s:
+                reply = await with_helper(answering, partial(caller.keep_alive, self._front_end.keep_alive_s))
+            else:
+                reply = await answering
             if caller.response is None:
                 await caller.send_whole(web.Response(text=reply) if isinstance(reply, str) else json_response(reply))
-        except Failure as failure:
+        except Exception as error:
+            failure = as_failure(error)
             if caller.response is None:
                 await caller.send_whole(error_response(failure.to_dict()))
             elif caller.response.content_type == "text/event-stream":

@@ -57,15 +57,19 @@ class Metrics(Collector):
 
 def _of_the_start(engine: Engine) -> Iterator[Metric]:
     changes = GaugeMetricFamily("vllm_worker_changed_setting", "Set after a failure", labels=["variable", "value"])
-    for name, value in engine.changes.items():
+    for name, value in engine.report.changes.items():
         changes.add_metric([name.upper(), as_text(value)], 1)
     yield changes
+    lost_tokens = engine.report.lost_context_tokens
+    yield GaugeMetricFamily("vllm_worker_context_tokens", "The longest request", engine.facts.max_model_len)
+    yield GaugeMetricFamily("vllm_worker_lost_context_tokens", "Less than planned, after a failure", lost_tokens)
+    yield GaugeMetricFamily("vllm_worker_idle_gpus", "GPUs that the engine does not use", engine.report.idle_gpus)
     phases = GaugeMetricFamily("vllm_worker_start_seconds", "The latest start, by phase", labels=["phase"])
-    for phase, seconds in engine.phase_s.items():
+    for phase, seconds in engine.report.phase_s.items():
         phases.add_metric([phase], seconds)
     yield phases
     memory = GaugeMetricFamily("vllm_worker_memory_bytes", "On each GPU", labels=["part", "source"])
-    for source, sizes_gib in (("planned", engine.planned_gib), ("measured", engine.process.output.measured)):
+    for source, sizes_gib in (("planned", engine.report.planned_gib), ("measured", engine.process.output.measured)):
         for key, size_gib in sizes_gib.items():
             memory.add_metric([key.removesuffix("_gib"), source], round(size_gib * GIB))
     yield memory

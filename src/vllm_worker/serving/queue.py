@@ -1,97 +1,19 @@
 """Takes jobs from RunPod's queue whenever there is room and an engine. Driven by events, with no polling pauses."""
 
 import asyncio
-import bisect
 import contextlib
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Hashable
 from functools import partial
 from typing import Any
 
+from vllm_worker.failures import Failure
 from vllm_worker.logs import log
-from vllm_worker.serving.delivery import finish, work_on
+from vllm_worker.serving.delivery import Place, finish, work_on
 from vllm_worker.serving.sdk import JobApi
+from vllm_worker.serving.slots import Slots
 from vllm_worker.serving.worker import Worker
-
-_MOST_BEYOND_THE_SLOTS = 64  # each job is named in the heartbeat's URL
-_ROUND_TRIPS_REMEMBERED = 8
-_LONGEST_ROUND_TRIP_S = 0.2
-_BRIEF_WAIT_S = 0.2  # with a job taken for every quick fetch, the worker would hoard what others could run
-
-
-class Slots:
-    """Which of the jobs in hand may use the engine, and how many more to ask for. A job waits, runs and uploads.
-
-    One that waits for another host, for its media or its adapter, stands aside meanwhile.
-    """
-
-    def __init__(self, count: Callable[[], int], on_room: Callable[[], None]) -> None:
-        self._count = count
-        self._on_room = on_room
-        self._waiting: dict[Hashable, asyncio.Event] = {}  # oldest first
-        self._running: set[Hashable] = set()
-        self._uploading: set[Hashable] = set()
-        self._aside: set[Hashable] = set()
-        self._answers_s: deque[float] = deque(maxlen=_MOST_BEYOND_THE_SLOTS * _ROUND_TRIPS_REMEMBERED)
-
-    def room(self, ahead: int = 0) -> int:
-        """Jobs that only upload need no slot. Their number is bounded for when uploads are slow."""
-        count = self._count()
-        in_hand = len(self._waiting) + len(self._running) + len(self._uploading) + len(self._aside)
-        beyond_the_slots = min(ahead, count) + min(len(self._uploading), count) + len(self._aside)
-        return count + min(beyond_the_slots, _MOST_BEYOND_THE_SLOTS) - in_hand
-
-    def answers_per_round_trip(self, round_trip_s: float, now_s: float) -> int:
-        """About as many slots will come free while a poll is on its way. With long jobs, that is none."""
-        since_s = now_s - _ROUND_TRIPS_REMEMBERED * round_trip_s
-        lately = len(self._answers_s) - bisect.bisect(self._answers_s, since_s)
-        return round(lately / _ROUND_TRIPS_REMEMBERED)
-
-    def add(self, job: Hashable) -> asyncio.Event:
-        """The event is set when the job may run."""
-        turn = self._waiting[job] = asyncio.Event()
-        self._fill()
-        return turn
-
-    @contextlib.asynccontextmanager
-    async def aside(self, job: Hashable) -> AsyncIterator[None]:
-        def step_aside() -> None:
-            self.remove(job)
-            self._aside.add(job)
-
-        timer = asyncio.get_running_loop().call_later(_BRIEF_WAIT_S, step_aside)
-        try:
-            yield
-        finally:
-            timer.cancel()
-        if job in self._aside:
-            self._aside.remove(job)
-            turn = asyncio.Event()
-            self._waiting = {job: turn} | self._waiting
-            self._fill()
-            await turn.wait()
-
-    def free(self, job: Hashable, now_s: float) -> None:
-        if job in self._running:
-            self._answers_s.append(now_s)
-        self.remove(job)
-        self._uploading.add(job)
-
-    def remove(self, job: Hashable) -> None:
-        self._waiting.pop(job, None)
-        self._running.discard(job)
-        self._uploading.discard(job)
-        self._aside.discard(job)
-        self._fill()
-        self._on_room()
-
-    def _fill(self) -> None:
-        while self._waiting and len(self._running) < self._count():
-            job = next(iter(self._waiting))
-            self._running.add(job)
-            self._waiting.pop(job).set()
-
+from vllm_worker.tasks import cleaning_up, first_of
 
 _POLL_TIMEOUT_S = 90
 _YOUNG_POLL_S = 0.5  # under a backlog, a poll this young has jobs on their way back
@@ -104,96 +26,99 @@ class Dispatcher:
     def __init__(self, worker: Worker, api: JobApi) -> None:
         self._worker = worker
         self._api = api
-        self._has_backlog = False  # the last poll brought all that it asked for
-        self._tasks: set[asyncio.Task[None]] = set()
         self._slots = Slots(lambda: worker.concurrency, worker.changed.set)
-        self._round_trips_s: deque[float] = deque(maxlen=20)
         self._cancellable: dict[str, asyncio.Task[None]] = {}
         self._early_stops: deque[tuple[str, float]] = deque(maxlen=1000)
+        self._has_told_a_job = False
 
     async def run(self) -> None:
         worker = self._worker
-        watchers = [asyncio.create_task(watch) for watch in (self._watch_stops(), self._api.keep_heartbeat())]
+        watchers = [worker.tasks.spawn(self._watch_stops()), worker.tasks.spawn(self._api.keep_heartbeat())]
         while not worker.ending.is_set():
             worker.changed.clear()
-            room = self._room()
-            if room > 0 and self._wants_jobs():
-                await self._poll(room)
+            if worker.supervisor.word_for_one_job:
+                await self._tell_one_job()
+            elif self._room() > 0 and self._wants_jobs():
+                await first_of(self._take(self._room()), self._until_jobs_are_unwanted())
             else:
                 await worker.changed.wait()
-        if worker.supervisor.should_tell_one_job:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._take(1), _LAST_POLL_S)
-        await worker.drain(self._tasks)
+        await self._tell_one_job()
+
+        await worker.drain(worker.jobs)
         for watcher in watchers:
             watcher.cancel()
-        await self._api.close()
+        with cleaning_up():
+            await self._api.close()
 
     def _wants_jobs(self) -> bool:
         return self._worker.supervisor.wants_jobs and not self._worker.ending.is_set()
 
     def _room(self) -> int:
-        """Under a backlog, jobs are fetched ahead, so that no slot stands empty for a round trip."""
-        if not self._has_backlog:
-            return self._slots.room()
-        round_trip_s = min(_LONGEST_ROUND_TRIP_S, *self._round_trips_s) if self._round_trips_s else 0
-        return self._slots.room(self._slots.answers_per_round_trip(round_trip_s, time.monotonic()))
+        if self._worker.memory.is_full:
+            return 0
+        return self._slots.room()
 
-    async def _poll(self, room: int) -> None:
-        """Hangs up on the poll when the engine goes down, so that the next job goes to a worker that can serve it."""
+    async def _until_jobs_are_unwanted(self) -> None:
+        """The poll is then hung up on, so that the next job goes to a worker that can serve it."""
         began_s = time.monotonic()
         changed = self._worker.changed
-        taking = asyncio.create_task(self._take(room))
-        taking.add_done_callback(lambda _: changed.set())
-        while not taking.done() and self._wants_jobs():
+        while self._wants_jobs():
             changed.clear()
             await changed.wait()
-        if not taking.done():
-            await asyncio.wait([taking], timeout=max(0, began_s + _YOUNG_POLL_S - time.monotonic()))
-            taking.cancel()
+        await asyncio.sleep(began_s + _YOUNG_POLL_S - time.monotonic())
 
-    async def _take(self, room: int) -> None:
+    async def _tell_one_job(self) -> None:
+        """A failed job is final, so a worker that cannot start fails only one."""
+        supervisor = self._worker.supervisor
+        failure = supervisor.word_for_one_job
+        supervisor.word_for_one_job = None
+        if failure is None or self._has_told_a_job:
+            return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_POLL_S):
+                self._has_told_a_job = await self._take(1, failure)
+
+    async def _take(self, room: int, refusal: Failure | None = None) -> bool:
+        """Returns whether any job came."""
         began_s = time.monotonic()
         try:
             async with asyncio.timeout(_POLL_TIMEOUT_S):
                 jobs = await self._api.take(room)
         except Exception as error:  # the SDK raises plain exceptions too
-            return await _pause_after(error, "Taking jobs")
-        self._has_backlog = len(jobs) >= room
+            await _pause_after(error, "Taking jobs")
+            return False
         for job in jobs:
             if isinstance(job, dict) and "id" in job:
-                self._begin(str(job["id"]), job.get("input"))
+                self._begin(str(job["id"]), job.get("input"), refusal)
         if not jobs:
             await asyncio.sleep(began_s + _EMPTY_POLL_FLOOR_S - time.monotonic())
-        return None
+        return bool(jobs)
 
-    def _begin(self, job_id: str, job_input: Any) -> None:
-        stopped = any(job_id == other and time.monotonic() - at_s < _EARLY_STOP_S for other, at_s in self._early_stops)
-        if job_id in self._cancellable or stopped:  # sent again while it runs here, or cancelled on its way
+    def _begin(self, job_id: str, job_input: Any, refusal: Failure | None) -> None:
+        is_running_here = job_id in self._cancellable  # RunPod has sent it again
+        if is_running_here or self._was_cancelled_on_its_way(job_id):
             return
         self._api.hold(job_id)
-        place = object()  # not the id, which can come again while its end is still being uploaded
-        work = self._work(job_id, job_input, place, self._slots.add(place))
-        task = self._cancellable[job_id] = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(lambda _: self._forget(job_id, task, place))
+        key = object()  # not the id, which can come again while its end is still being uploaded
+        self._slots.add(key)
+        task = self._worker.begin_job(self._work(job_id, job_input, key, refusal))
+        self._cancellable[job_id] = task
+        task.add_done_callback(lambda _: self._forget(job_id, task, key))
 
-    async def _work(self, job_id: str, job_input: Any, place: object, turn: asyncio.Event) -> None:
-        def free_the_slot() -> None:
-            self._slots.free(place, time.monotonic())
+    def _was_cancelled_on_its_way(self, job_id: str) -> bool:
+        since_s = time.monotonic() - _EARLY_STOP_S
+        return any(job_id == other and at_s > since_s for other, at_s in self._early_stops)
 
-        await turn.wait()
-        aside = partial(self._slots.aside, place)
-        body = await work_on(job_id, job_input, self._worker, self._api.post_chunk, free_the_slot, aside)
-        free_the_slot()
-        del self._cancellable[job_id]  # from here on, the same id may come again through /retry
-        began_s = time.monotonic()
+    async def _work(self, job_id: str, job_input: Any, key: object, refusal: Failure | None) -> None:
+        slots = self._slots
+        place = Place(slot=partial(slots.slot, key), aside=partial(slots.aside, key), free=partial(slots.free, key))
+        body = await work_on(job_id, job_input, self._worker, self._api.post_chunk, place, refusal)
+        place.free()
+        self._cancellable.pop(job_id, None)  # from here on, the same id may come again through /retry
         await finish(job_id, body, self._api.post_result)
-        self._round_trips_s.append(time.monotonic() - began_s)
 
-    def _forget(self, job_id: str, task: asyncio.Task[None], place: object) -> None:
-        self._tasks.discard(task)
-        self._slots.remove(place)
+    def _forget(self, job_id: str, task: asyncio.Task[None], key: object) -> None:
+        self._slots.remove(key)
         if self._cancellable.get(job_id) is task:
             del self._cancellable[job_id]
         if job_id not in self._cancellable:

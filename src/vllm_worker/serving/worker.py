@@ -1,12 +1,12 @@
-"""What every way in shares: the supervisor, the runner, and an orderly end."""
+"""The worker's main task, and what every way in shares: the supervisor, the runner, and an orderly end."""
 
 import asyncio
-import contextlib
 import os
+import resource
 import signal
 import sys
 from collections.abc import Callable, Collection, Coroutine
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import uvloop
 
@@ -16,15 +16,24 @@ from vllm_worker.config.front_end import FrontEnd, read_front_end
 from vllm_worker.config.settings import Settings, read_settings
 from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.spawner import Spawner
+from vllm_worker.failures import unexpected
+from vllm_worker.jobs.memory import RequestMemory, limit_bytes
 from vllm_worker.jobs.running import Runner
 from vllm_worker.logs import log, log_bug
 from vllm_worker.plan.setup import MOST_CONCURRENCY
 from vllm_worker.startup.launcher import Launcher
+from vllm_worker.startup.time_limit import start_limit_s
 from vllm_worker.supervision.supervisor import State, Supervisor
+from vllm_worker.tasks import Tasks, cleaning_up
 
 _TYPICAL_REQUEST_TOKENS = 2048
 _CONCURRENCY_WITHOUT_CACHE = 30
 _LAST_UPLOADS_S = 5
+_CLEAN_UP_S = 5
+_OPEN_FILES = 65535
+
+Serve = Callable[["Worker"], Coroutine[Any, Any, int | None]]
+T = TypeVar("T")
 
 
 def concurrency_for(facts: Facts) -> int:
@@ -43,12 +52,46 @@ class Worker:
         self.settings = settings
         self.front_end = front_end or FrontEnd()
         self.supervisor = supervisor
-        self.runner = Runner(supervisor, settings)
+        self.tasks = Tasks(on_error=self.fail)
+        self.jobs: set[asyncio.Task[Any]] = set()
+        self.runner = Runner(supervisor, settings, self.tasks)
+        self.memory = RequestMemory(limit_bytes(settings))
         self.concurrency = settings.max_concurrency or _CONCURRENCY_WITHOUT_CACHE
         self.ending = asyncio.Event()
         self.changed = asyncio.Event()  # anything that bears on taking jobs; whoever waits on it clears it
         self._sized_for: Facts | None = None
+        self._has_failed = False
         supervisor.on_change = self._on_change
+
+    async def run(self, serve: Serve) -> int:
+        """The main task, which owns all others. Returns the exit code.
+
+        `serve` returns once `ending` is set and its jobs have ended, perhaps with an exit code.
+        """
+        self.tasks.spawn(self.supervisor.run())
+        serving = self.tasks.spawn(serve(self))
+        await asyncio.wait([serving])
+        if self._has_failed:  # `serve` may have ended before its jobs
+            await self.drain(self.jobs)
+        await self.tasks.cancel_all(_CLEAN_UP_S)
+        self.runner.adapters.close()
+
+        if self._has_failed or self.supervisor.state in (State.STOPPED, State.STANDING_BACK):
+            return 1
+        return serving.result() or 0
+
+    def begin_job(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        task = self.tasks.spawn(work)
+        self.jobs.add(task)
+        task.add_done_callback(self.jobs.discard)
+        return task
+
+    def fail(self, error: BaseException) -> None:
+        """After an error that nobody expected, the jobs fail as retryable and the worker ends."""
+        log_bug(error)
+        self._has_failed = True
+        self.runner.stop(unexpected(error))
+        self.end()
 
     def end(self) -> None:
         self.ending.set()
@@ -80,30 +123,50 @@ class Worker:
             log.warning("That is more than the %d typical requests that the engine holds; the rest will wait.", held)
 
 
-def run_worker(head_start: Spawner, serve: Callable[[Worker], Coroutine[Any, Any, int | None]]) -> NoReturn:
-    """`serve` returns once `Worker.ending` is set and its jobs have ended, perhaps with an exit code."""
+def run_worker(head_start: Spawner, serve: Serve) -> NoReturn:
+    """Runs the main task as this process, and exits."""
 
     async def main() -> NoReturn:
-        variables = all_variables(os.environ, head_start.schema)
-        settings, _ = read_settings(variables)
-        logs.use_json(settings.log_format == "json")
-        worker = Worker(Supervisor(Launcher(head_start, os.environ), settings), settings, read_front_end(variables))
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, worker.end)
-        supervising = asyncio.create_task(worker.supervisor.run())
+        exit_code = 1
         try:
-            exit_code = await serve(worker) or int(worker.supervisor.state in (State.STOPPED, State.STANDING_BACK))
+            exit_code = await _worker_of_this_process(head_start).run(serve)
         except Exception as error:
             log_bug(error)
-            exit_code = 1
-        supervising.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await supervising
-        head_start.close()
-        worker.runner.adapters.close()
-        sys.stdout.flush()
-        logs.flush()
-        os._exit(exit_code)  # a download's threads cannot be interrupted, and a normal exit would wait for them
+        finally:
+            for step in (head_start.close, sys.stdout.flush, logs.flush):
+                with cleaning_up():
+                    step()
+            os._exit(exit_code)  # a thread that is stuck cannot be interrupted, and a normal exit would wait for it
 
+    _raise_open_files_limit()
     uvloop.run(main())
     raise AssertionError
+
+
+def _raise_open_files_limit() -> None:
+    """As vllm serve does. A request in HTTP mode takes two sockets, and many hosts allow 1,024 at first."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _worker_of_this_process(spawner: Spawner) -> Worker:
+    variables = all_variables(os.environ, spawner.schema)
+    settings, _ = read_settings(variables)
+    logs.use_json(settings.log_format == "json")
+    supervisor = Supervisor(Launcher(spawner, os.environ), settings, start_limit_s(variables))
+    worker = Worker(supervisor, settings, read_front_end(variables))
+
+    def on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        was_raised_by_a_callback = "handle" in context and "exception" in context
+        if was_raised_by_a_callback:
+            worker.fail(context["exception"])
+        else:  # such as a connection that broke, which is that caller's matter
+            loop.default_exception_handler(context)
+
+    loop = asyncio.get_running_loop()
+    loop.set_exception_handler(on_loop_error)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        loop.add_signal_handler(number, worker.end)
+    return worker

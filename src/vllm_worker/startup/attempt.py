@@ -10,7 +10,7 @@ from vllm_worker.engine import protocol
 from vllm_worker.plan.engine_checks import takes_fp8_cache
 from vllm_worker.plan.memory import batch_limits
 from vllm_worker.plan.setup import Parallel
-from vllm_worker.startup.ladder import MeasuredCache, Precautions
+from vllm_worker.startup.precautions import MeasuredCache, Precautions
 from vllm_worker.startup.prepared import Prepared
 
 _CONTEXT_MARGIN = 1.02  # for the rounding to whole blocks
@@ -23,6 +23,11 @@ class Attempt:
     taken_back: Options  # of the worker's own choices
     safer: Options  # what the cures and the precautions have changed
     cured_variables: dict[str, str]  # those of the cures that are no options of vLLM's
+
+    @property
+    def compiles_as_planned(self) -> bool:
+        """Says whether the worker has left the compiler and its cache on, if the plan had them on."""
+        return not self.safer.get("enforce_eager") and "VLLM_DISABLE_COMPILE_CACHE" not in self.cured_variables
 
 
 def plan_attempt(
@@ -39,18 +44,26 @@ def plan_attempt(
     for choice in sorted(precautions.withdrawn):
         taken_back |= prepared.fallbacks.get(choice, {})
     options = {name: value for name, value in (prepared.options | taken_back).items() if value is not None}
+
     cured_options, cured_variables = _split(precautions.cures, prepared.setup.schema)
     options |= cured_options
-    safer = precautions.changes(options, batch_limits(options, prepared.setup.hardware), _measured(prepared, first))
-    options |= safer
-    stored_size = {"kv_cache_memory_bytes": stored_kv_bytes} if stored_kv_bytes else {}
+    batch = batch_limits(options, prepared.setup.hardware)
+    for_memory = precautions.changes(options, batch, _measured(prepared, first))
+    if "max_num_batched_tokens" in cured_options:  # the model needs that many. A cure's other numbers are maximums
+        for_memory.pop("max_num_batched_tokens", None)
+    options |= for_memory
+
+    given = dict(options)
+    if stored_kv_bytes:
+        given["kv_cache_memory_bytes"] = stored_kv_bytes
     spec = protocol.Spec(
-        arguments=[*to_arguments(options | stored_size, prepared.setup.schema), *deployment.raw_arguments],
+        arguments=[*to_arguments(given, prepared.setup.schema), *deployment.raw_arguments],
         env={**(cache_variables or {}), **_variables(prepared, is_first=first is None)},
         features=list(precautions.features(deployment.settings.features)),
     )
-    settings = _current_settings(prepared, options, cured_variables)
-    return Attempt(spec, settings, taken_back, cured_options | safer, cured_variables)
+    safer = cured_options | for_memory
+    settings = _current_settings(prepared, options, safer, cured_variables)
+    return Attempt(spec, settings, taken_back, safer, cured_variables)
 
 
 def _split(cures: tuple[dict[str, str], ...], schema: Schema) -> tuple[Options, dict[str, str]]:
@@ -94,16 +107,24 @@ def _variables(prepared: Prepared, *, is_first: bool) -> dict[str, str]:
     return env
 
 
-def _current_settings(prepared: Prepared, options: Options, cured_variables: dict[str, str]) -> CurrentSettings:
+def _current_settings(
+    prepared: Prepared, options: Options, safer: Options, cured_variables: dict[str, str]
+) -> CurrentSettings:
     deployment = prepared.deployment
     # An option's variable may be there and yet mean unset.
     variables = {name: text for name, text in deployment.env.items() if name.lower() not in prepared.setup.schema.flags}
+    # A value that a rung has replaced is no longer the user's, so a cure may put it right.
+    users_options = [name.upper() for name in deployment.options if name not in safer]
+
+    stored_bits = None
     stored = prepared.setup.metadata.checkpoint.quantization
+    if stored:
+        stored_bits = stored.bits or 8
     return CurrentSettings(
         options,
-        stored_bits=(stored.bits or 8) if stored else None,
+        stored_bits=stored_bits,
         quantization_was_asked="quantization" in deployment.options,
         takes_fp8_cache=takes_fp8_cache(prepared.setup),
         variables=variables | cured_variables,
-        set_by_the_user=frozenset((*variables, *map(str.upper, deployment.options))),
+        set_by_the_user=frozenset((*variables, *users_options)),
     )

@@ -14,7 +14,7 @@ import time
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vllm_worker.config.deployment import Deployment
@@ -36,6 +36,7 @@ _FREE_STEP_BYTES = 128 * MIB
 _COMPILED = ("torch_compile_cache", "deep_gemm", "flashinfer_autotune_cache", "triton", "flashinfer", "cuda", _KV_SIZES)
 FOLDER = "vllm-cache"  # on the volume, and beside a baked model
 _FLASHINFER_CUBINS = Path.home() / ".cache/flashinfer/cubins"
+_DAMAGE = (OSError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, NotImplementedError)
 _ABANDONED_AFTER_S = 120  # a live writer adds to its draft far more often
 
 
@@ -46,6 +47,7 @@ class CompileCache:
     _files_in_archive: frozenset[Path] = frozenset()
     _draft: Path | None = None
     baked: Path | None = None  # a copy of the archive, in the image
+    _is_abandoned: bool = field(default=False, init=False)
 
     @classmethod
     def of(
@@ -56,7 +58,9 @@ class CompileCache:
         relevant = {k: v for k, v in options.items() if k not in ("gpu_memory_utilization", "kv_cache_memory_bytes")}
         plan = hashlib.sha256(json.dumps(relevant, sort_keys=True).encode()).hexdigest()[:16]
         name = Path(FOLDER, machine, f"{plan}.zip")
-        archive = volume / name if volume and volume.is_dir() else None
+        archive = None
+        if volume and volume.is_dir():
+            archive = volume / name
         return cls(local / machine / plan, archive, baked=baked_dir and baked_dir / name)
 
     @property
@@ -66,7 +70,10 @@ class CompileCache:
 
     @property
     def stored(self) -> Path | None:
-        return next((path for path in (self.archive, self.baked) if path and path.is_file()), None)
+        for path in (self.archive, self.baked):
+            if path and path.is_file():
+                return path
+        return None
 
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
         """They gather the compilers' caches under the root, but for those that the user has placed."""
@@ -95,8 +102,10 @@ class CompileCache:
     def stored_kv_bytes(self, prepared: Prepared) -> int | None:
         """Given the size that an earlier worker measured, vLLM skips one of its two captures of CUDA graphs."""
         file = self._kv_size_file(prepared)
+        if file is None:
+            return None
         try:
-            return int(file.read_text()) if file else None
+            return int(file.read_text())
         except (OSError, ValueError):
             return None
 
@@ -112,12 +121,8 @@ class CompileCache:
         hardware = prepared.setup.hardware
         options = prepared.options
         is_sized = "kv_cache_memory_bytes" in options or "num_gpu_blocks_override" in options
-        if (
-            not self.is_shared
-            or hardware.device != "cuda"
-            or prepared.setup.schema.sizes_cache_after_warmup
-            or is_sized
-        ):
+        measures_at_no_cost = hardware.device != "cuda" or prepared.setup.schema.sizes_cache_after_warmup
+        if is_sized or measures_at_no_cost or not self.is_shared:
             return None
         circumstances = [
             hardware.total_bytes,
@@ -138,11 +143,19 @@ class CompileCache:
             return
         _remove_abandoned(source.parent)
         try:
-            _extract(source, self.root)
+            self._extract(source)
             self._files_in_archive = self._files()
             log.info("Restored the compile cache from %s.", source)
-        except (OSError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, NotImplementedError):
+        except _DAMAGE:
+            if self._is_abandoned:
+                return
             log.warning("The compile cache %s is damaged; compiling afresh.", source)
+            self.discard()
+
+    def abandon_restore(self) -> None:
+        """Another thread is stuck in `restore`. Should it go on, it must not write under a running engine."""
+        self._is_abandoned = True
+        if self.archive:
             self.discard()
 
     def discard(self) -> None:
@@ -165,7 +178,7 @@ class CompileCache:
             shutil.move(draft, self.archive, shutil.copyfile)  # which copies on a volume that cannot rename
             self._files_in_archive = files
         except OSError as error:
-            log.info("The compile cache was not saved to the volume (%s).", error.strerror)
+            log.warning("The compile cache was not saved to the volume (%s).", error.strerror)
             self.abandon_draft()
 
     def abandon_draft(self) -> None:
@@ -174,13 +187,20 @@ class CompileCache:
             with contextlib.suppress(OSError):
                 self._draft.unlink()
 
+    def _extract(self, source: Path) -> None:
+        with zipfile.ZipFile(source) as archive:
+            for member in archive.infolist():
+                if self._is_abandoned:
+                    return
+                written_s = time.mktime((*member.date_time, 0, 0, -1))
+                file = archive.extract(member, self.root)
+                os.utime(file, (written_s, written_s))  # ninja rebuilds what looks newer
+
     def _files(self) -> frozenset[Path]:
-        paths = (
-            Path(place, name)
-            for folder in _COMPILED
-            for place, _, names in os.walk(self.root / folder)
-            for name in names
-        )
+        paths: list[Path] = []
+        for folder in _COMPILED:
+            for place, _, names in os.walk(self.root / folder):
+                paths += [Path(place, name) for name in names]
         return frozenset(path for path in paths if _is_lasting(path))
 
 
@@ -230,13 +250,6 @@ def _copy_portable(source: Path, target: Path) -> None:
 
 def _is_lasting(path: Path) -> bool:
     return path.is_file() and not path.parent.name.startswith("tmp.") and path.suffix not in (".log", ".lock")
-
-
-def _extract(source: Path, root: Path) -> None:
-    with zipfile.ZipFile(source) as archive:
-        for member in archive.infolist():
-            written_s = time.mktime((*member.date_time, 0, 0, -1))
-            os.utime(archive.extract(member, root), (written_s, written_s))  # ninja rebuilds what looks newer
 
 
 def _remove_abandoned(folder: Path) -> None:

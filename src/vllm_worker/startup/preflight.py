@@ -29,6 +29,8 @@ from vllm_worker.plan.setup import Setup
 from vllm_worker.plan.verdict import Plan, make_plan
 from vllm_worker.startup.compile_cache import with_stored_cache
 from vllm_worker.startup.prepared import Prepared
+from vllm_worker.startup.time_limit import silence_limit_s
+from vllm_worker.startup.volume import Volume
 from vllm_worker.units import MIB
 
 # The worker fetches media itself (jobs/media.py). A domain that cannot exist keeps vLLM from fetching any.
@@ -42,12 +44,47 @@ def prepare(
     distrust: bool = False,
     shards_loaded: Callable[[], int] = lambda: 0,
     on_set_up: Callable[[Prepared], object] = lambda prepared: None,
+    avoided: Volume | None = None,
 ) -> Prepared:
     """Blocks. Raises Failure. With `distrust`, copies on disk are checked against their hashes.
 
     `on_set_up` is called if an engine can set up now, while the model's weights download.
+    Nothing on the volume `avoided` is touched.
     """
     began = time.monotonic()
+    deployment = _read_and_log(environ, schema)
+    if avoided:
+        deployment = avoided.left_out_of(deployment)
+    roots = cache.search_roots(deployment.settings, deployment.env)
+    if avoided:
+        roots = [root for root in roots if not avoided.contains(root)]
+
+    hardware = probe(schema, environ)
+    parts = find_parts(deployment, roots=roots, distrust=distrust)
+    setup = Setup.of(deployment, parts.metadata, hardware, schema)
+    plan = _accepted_plan(setup, deployment)
+    downloader = Downloader(cache.download_roots(deployment.settings, deployment.env), silence_limit_s(deployment))
+    downloader.check_space(parts.all)
+    checked = time.monotonic()
+
+    if prefetch.suits(plan.options):
+        _warm_page_cache(parts.model, hardware.host_ram_bytes or 0, shards_loaded)
+    fixed = _paths(deployment, parts, downloader)
+    fixed["allowed_media_domains"] = _NO_MEDIA_HOSTS
+    fixed["disable_uvicorn_access_log"] = plan.options.get("disable_uvicorn_access_log", True)
+    setup = with_stored_cache(deployment, setup, fixed)
+    if setup.stored_cache:
+        plan = make_plan(setup)
+    for line in report.start_lines(setup, plan):
+        log.info("%s Set START_MODE to choose otherwise.", line)
+
+    was_mended = any(part.copy for part in parts.all)
+    prepared = Prepared(deployment, setup, plan, plan.options | fixed, phases="", was_mended=was_mended)
+    _download_model(prepared, parts, downloader, on_set_up)
+    return _with_times(prepared, checked - began, time.monotonic() - checked, downloader.fetched_bytes)
+
+
+def _read_and_log(environ: Mapping[str, str], schema: Schema) -> Deployment:
     deployment = read_deployment(environ, schema)
     if deployment.settings.hf_token:
         keep_secret(deployment.settings.hf_token.get_secret_value())
@@ -55,44 +92,36 @@ def prepare(
         keep_secret(key)
     for note in deployment.notes:
         log.warning("%s", note)
-    hardware = probe(schema, environ)
-    parts = find_parts(deployment, distrust=distrust)
-    setup = Setup.of(deployment, parts.metadata, hardware, schema)
-    plan = _accepted_plan(setup, deployment)
-    if not parts.metadata.has_chat_template and "chat_template" not in plan.options:
-        log.info("The model has no chat template, so chat requests will fail. CUSTOM_CHAT_TEMPLATE can supply one.")
-    downloader = Downloader(
-        cache.download_roots(deployment.settings, deployment.env), deployment.settings.vllm_startup_timeout
-    )
-    downloader.check_space(parts.all)
-    checked = time.monotonic()
-    if prefetch.suits(plan.options):
-        _warm_page_cache(parts.model, hardware.host_ram_bytes or 0, shards_loaded)
-    fixed = _paths(deployment, parts, downloader) | {"allowed_media_domains": _NO_MEDIA_HOSTS}
-    fixed["disable_uvicorn_access_log"] = plan.options.get("disable_uvicorn_access_log", True)
-    setup = with_stored_cache(deployment, setup, fixed)
-    plan = make_plan(setup) if setup.stored_cache else plan
-    for line in report.start_lines(setup, plan):
-        log.info("%s Set START_MODE to choose otherwise.", line)
-    options = plan.options | fixed
-    prepared = Prepared(deployment, setup, plan, options, "", was_mended=any(part.copy for part in parts.all))
-    if _sets_up_without_weights(parts, options):
-        headers = {downloader.destination(parts.model): joined_headers(parts.model.source, parts.model.weight_files)}
-        downloader.place_of(parts.model, before_weights=partial(on_set_up, replace(prepared, headers=headers)))
+    return deployment
+
+
+def _download_model(
+    prepared: Prepared, parts: Parts, downloader: Downloader, on_set_up: Callable[[Prepared], object]
+) -> None:
+    model = parts.model
+    if _sets_up_without_weights(parts, prepared.options):
+        headers = {downloader.destination(model): joined_headers(model.source, model.weight_files)}
+        downloader.place_of(model, before_weights=partial(on_set_up, replace(prepared, headers=headers)))
     else:
-        downloader.place_of(parts.model)
-    download_s = time.monotonic() - checked
-    speed = f"at {downloader.fetched_bytes / MIB / download_s:.0f} MiB/s" if downloader.fetched_bytes else "(on disk)"
-    log.info("Weights are in %s.", options["model"])
-    phases = f"checks {checked - began:.1f} s, download {download_s:.1f} s {speed}"
-    return replace(prepared, phases=phases, phase_s={"checks": checked - began, "download": download_s})
+        downloader.place_of(model)
+    log.info("Weights are in %s.", prepared.options["model"])
+
+
+def _with_times(prepared: Prepared, checks_s: float, download_s: float, fetched_bytes: int) -> Prepared:
+    speed = "(on disk)"
+    if fetched_bytes:
+        speed = f"at {fetched_bytes / MIB / download_s:.0f} MiB/s"
+    phases = f"checks {checks_s:.1f} s, download {download_s:.1f} s {speed}"
+    return replace(prepared, phases=phases, phase_s={"checks": checks_s, "download": download_s})
 
 
 def _sets_up_without_weights(parts: Parts, options: Options) -> bool:
     """vLLM tells other formats by the files that it sees, and a repo's own code may read anything."""
     names = parts.model.weight_files
     stored = parts.metadata.checkpoint.quantization
-    method = stored.method if stored else options.get("quantization")
+    method = options.get("quantization")
+    if stored:
+        method = stored.method
     if isinstance(parts.model.source, Folder | ObjectStore) or options.get("trust_remote_code"):
         return False
     if method == "bitsandbytes":  # its plugin brings a loader of its own, which would not wait
@@ -109,6 +138,8 @@ def _accepted_plan(setup: Setup, deployment: Deployment) -> Plan:
         raise considering_the_pool(plan.failure, setup, deployment.env.get("RUNPOD_GPU_SIZE", ""))
     if plan.failure:
         log.warning("Starting despite this, as FIT_CHECK=warn: %s", plan.failure)
+    if not setup.metadata.has_chat_template and "chat_template" not in plan.options:
+        log.info("The model has no chat template, so chat requests will fail. CUSTOM_CHAT_TEMPLATE can supply one.")
     return plan
 
 
@@ -134,9 +165,8 @@ def _paths(deployment: Deployment, parts: Parts, downloader: Downloader) -> Opti
     if parts.draft and parts.draft_leads:
         paths["model"] = str(_with_local_verifier(downloader.folder_of(parts.draft), model))
     elif parts.draft:
-        speculative = {
-            key: value for key, value in deployment.options["speculative_config"].items() if key != "revision"
-        }
+        speculative = dict(deployment.options["speculative_config"])
+        speculative.pop("revision", None)
         paths["speculative_config"] = speculative | {"model": downloader.place_of(parts.draft)}
     if parts.adapters:
         paths["lora_modules"] = []

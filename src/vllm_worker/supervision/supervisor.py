@@ -1,27 +1,35 @@
-"""Keeps an engine running, and acts on what `blame` and `ladder` decide. docs/architecture.md has its states."""
+"""Keeps an engine running, and acts on what the ladder, the search and `blame` decide.
+
+docs/architecture.md has its states.
+"""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from enum import Enum
+from functools import partial
 
 from vllm_worker.config.settings import Settings
 from vllm_worker.engine.engine import Engine
 from vllm_worker.failures import Code, Failure, unexpected
 from vllm_worker.logs import log, log_bug
-from vllm_worker.startup import ladder
-from vllm_worker.startup.ladder import Precautions
+from vllm_worker.startup import ladder, time_limit
+from vllm_worker.startup.ladder import FailedStart
 from vllm_worker.startup.launcher import Launcher
+from vllm_worker.startup.precautions import Precautions
 from vllm_worker.supervision import blame
-from vllm_worker.supervision.blame import Accusations, RestartBudget, Whose, deaths_on_account
+from vllm_worker.supervision.blame import Death, RestartBudget, Whose
+from vllm_worker.supervision.culprits import Culprits
 from vllm_worker.supervision.gate import Gate, Ticket
+from vllm_worker.supervision.search import Search, culprit_among
+from vllm_worker.tasks import with_helper
 
 LOOK_AGAIN_S = 60
 STAND_BACK_S = 30
-_TICK_S = 0.5
 
 
 class State(Enum):
@@ -32,45 +40,54 @@ class State(Enum):
     STOPPED = "stopped"  # another worker may do better
 
 
+_AFTER_GIVING_UP = {
+    Whose.DEPLOYMENT: (State.REFUSING, "Every job will be answered with this."),
+    Whose.EITHER: (State.STANDING_BACK, "The queue is left to others for a while. The worker exits."),
+    Whose.HOST: (State.STOPPED, "The worker exits."),
+}
+
+
 class Supervisor:
-    def __init__(self, launcher: Launcher, settings: Settings) -> None:
+    def __init__(self, launcher: Launcher, settings: Settings, start_limit_s: float = math.inf) -> None:
         self.state = State.STARTING
         self.engine: Engine | None = None  # the latest, even while it is down
         self.failure: Failure | None = None  # why it refuses or has stopped
-        self.should_tell_one_job = False  # before it exits, so that a fault of every host does not go unreported
+        self.word_for_one_job: Failure | None = None  # so that a fault of every host does not go unreported
         self.restarts: Counter[str] = Counter()
         self.on_change: Callable[[], None] = lambda: None
         self._launcher = launcher
-        self._gate = Gate()
-        self._budget = RestartBudget(settings.max_engine_restarts)
+        self._start_limit_s = start_limit_s
+        self._deadline_s = math.inf  # of the start that is under way
+        self._failed_starts: list[FailedStart] = []  # its attempts so far
         self._precautions = Precautions()
         self._precautions_at_first = Precautions()  # of the first engine that served
         self._last_oom_s = 0.0
-        self._accusations = Accusations()
-        self._precautions_before: dict[Ticket, Precautions] = {}  # a suspect's first death
-        self._accused: dict[Ticket, Failure] = {}  # waiting for the engine to show that it works without them
-        self._failed_starts: list[Failure] = []
-        self._life = 0
+        self._gate = Gate()
+        self._leases: set[Ticket] = set()
+        self._budget = RestartBudget(settings.max_engine_restarts)
+        self._search = Search()
+        self._culprits = Culprits()
 
     @property
     def wants_jobs(self) -> bool:
-        return self.state is State.REFUSING or (self.state is State.READY and not self._gate.is_isolating)
+        if self.state is State.READY:
+            return not self._gate.is_isolating
+        return self.state is State.REFUSING
 
     async def run(self) -> None:
         """Returns in the state REFUSING or STOPPED, with no engine left."""
         while True:
-            whose, failure = await self._until_it_gives_up()
-            self._give_up(whose, failure)
+            whose, failure = await self._run_engines()
             if whose is Whose.EITHER:
-                await asyncio.sleep(STAND_BACK_S)
-                self.should_tell_one_job = True
+                await asyncio.sleep(min(STAND_BACK_S, self._time_left_s))
+                self.word_for_one_job = failure
                 self._enter(State.STOPPED)
             if whose is not Whose.DEPLOYMENT or not blame.can_pass(failure):
                 return
+
             await asyncio.sleep(LOOK_AGAIN_S)
             self.failure = None
             self._precautions = Precautions()
-            self._failed_starts = []
             self._gate.refuse(None)
             self._enter(State.STARTING)
 
@@ -78,185 +95,181 @@ class Supervisor:
     async def lease(self, ticket: Ticket) -> AsyncIterator[Engine]:
         """Waits for an engine that will have this job. Raises Failure if there will be none."""
         ticket.cause = asyncio.get_running_loop().create_future()
+        self._leases.add(ticket)
         try:
+            await self._culprits.refuse(ticket.request)
             await self._gate.enter(ticket)
+            await self._culprits.refuse(ticket.request)  # the same request may have been accused meanwhile
             assert self.engine
             yield self.engine
             if ticket in self._gate.inside and ticket.request is not None:
                 self._budget.note_served(time.monotonic())
-                self._settle(engine_works=True)
+                self._culprits.note_served()
         finally:
+            self._leases.discard(ticket)
             self._gate.leave(ticket)
-            self._settle_if_idle()
             self.on_change()
 
-    async def _until_it_gives_up(self) -> tuple[Whose, Failure]:
+    async def _run_engines(self) -> tuple[Whose, Failure]:
+        """Returns once it has given up."""
         try:
-            await self._launcher.prepare(self._precautions)
-            engine = await self._first_start()
-            self._precautions_at_first = self._precautions
+            engine = await with_helper(self._first_start(), self._report_a_late_start)
             while True:
                 await self._serve(engine)
                 engine = await self._restart()
         except Failure as failure:
-            if not self._life:
-                return blame.of_a_failed_start([*self._failed_starts, failure])
-            # This deployment has served, so the next worker probably will. Its callers should try again.
-            return Whose.HOST, failure if failure.retryable else replace(failure, code=Code.ENGINE_DEAD, fix="Retry.")
+            if self.engine:
+                return self._give_up(Whose.HOST, blame.after_serving(failure))
+            earlier = [start.failure for start in self._failed_starts if start.failure is not failure]
+            return self._give_up(*blame.of_a_failed_start([*earlier, failure]))
         except Exception as error:
             log_bug(error)
-            return Whose.EITHER, unexpected(error)
+            whose = Whose.HOST if self.engine else Whose.EITHER
+            return self._give_up(whose, unexpected(error))
         finally:
             await self._launcher.close()
 
     async def _first_start(self) -> Engine:
+        self._begin_a_start()
+        await self._launcher.prepare(self._precautions)
         while True:
             try:
-                return await self._launcher.launch(self._precautions)
+                engine = await self._launcher.launch(self._precautions)
             except Failure as failure:
-                following = ladder.after_failed_start(self._precautions, failure, self._launcher.choices)
+                self._failed_starts.append(FailedStart(self._precautions, failure))
+                has_time = self._time_left_s > 0
+                following = ladder.after_failed_starts(self._failed_starts, self._launcher.choices, may_guess=has_time)
                 if following is None:
                     raise
-                how = _what_is_dropped(self._precautions, following)
-                log.warning("The start failed and is tried again%s. %s: %s", how, failure.code, failure.message)
-                self._failed_starts.append(failure)
+                log.warning("The start failed and is tried again. %s: %s", failure.code, failure.message)
                 self._precautions = following
+            else:
+                self._precautions_at_first = self._precautions
+                return engine
+
+    async def _report_a_late_start(self) -> None:
+        """RunPod may end the worker at its limit, and no caller would learn why. The start goes on all the same."""
+        if math.isinf(self._start_limit_s):
+            return
+        await asyncio.sleep(self._time_left_s)
+        last_failure = None
+        if self._failed_starts:
+            last_failure = self._failed_starts[-1].failure
+        self.word_for_one_job = time_limit.late_start(self._start_limit_s, self._launcher.phase, last_failure)
+        log.warning("%s", self.word_for_one_job)
+        self.on_change()
 
     async def _restart(self) -> Engine:
-        failures_in_a_row = 0
+        self._begin_a_start()
         while True:
             try:
                 return await self._launcher.launch(self._precautions)
             except Failure as failure:
-                if failure.cause.hardware:
+                if failure.cause.hardware or self._time_left_s <= 0:
                     raise
                 log.warning("The restart failed. %s: %s", failure.code, failure.message)
-                self._life += 1
-                failures_in_a_row += 1
-                self._restart_with(ladder.after_failed_restart(self._precautions, failure, failures_in_a_row))
-                self._spend_a_restart(failure, [])
+                self._failed_starts.append(FailedStart(self._precautions, failure))
+                self._precautions = ladder.after_failed_restarts(self._failed_starts, self._launcher.choices)
+                self._spend_a_restart(Death(failure, time.monotonic()))
 
-    def _restart_with(self, precautions: Precautions) -> None:
-        how = _what_is_dropped(self._precautions, precautions)
-        if how:
-            log.warning("The engine is started again%s.", how)
-        self._precautions = precautions
+    def _begin_a_start(self) -> None:
+        self._failed_starts = []
+        self._deadline_s = time.monotonic() + time_limit.usable_s(self._start_limit_s)
+
+    @property
+    def _time_left_s(self) -> float:
+        return max(0, self._deadline_s - time.monotonic())
 
     async def _serve(self, engine: Engine) -> None:
+        """Returns when the engine is gone, and its jobs know why. Raises Failure if there is to be no other."""
         self.engine = engine
-        self._life += 1
-        self._gate.open()
+        self.word_for_one_job = None
+        head_start = self._search.head_start(self._gate.waiting)
+        self._gate.open(head_start)
         self._enter(State.READY)
-        self._settle_if_idle()
-        ticking = asyncio.create_task(self._keep_the_gates_time())
-        try:
-            await engine.watch(lambda: bool(self._gate.inside))
-        finally:
-            ticking.cancel()
+        watching = engine.watch(lambda: bool(self._gate.inside))
+        await with_helper(watching, partial(self._try_the_suspects, engine, head_start))
+
+        died_s = time.monotonic()
         victims = sorted(self._gate.close(), key=lambda ticket: ticket.number)
         self._enter(State.STARTING)
         failure = await engine.autopsy([ticket.request for ticket in victims])
         log.error("The engine is down, with %d jobs in flight. %s", len(victims), failure)
-        self._let_old_precautions_expire(failure)
-        self._judge(victims, failure)
-        self._spend_a_restart(failure, victims)
 
-    async def _keep_the_gates_time(self) -> None:
-        """It counts ticks and not the clock, which runs on while a container is paused."""
-        while True:
-            await asyncio.sleep(_TICK_S)
-            self.pass_time(_TICK_S)
+        death = self._plan_the_next_engine(failure, died_s)
+        self._look_for_a_culprit(victims, death)
+        for ticket in victims:
+            ticket.tell(failure)
+        self._spend_a_restart(death)
 
-    def pass_time(self, seconds: float) -> None:
-        was_isolating = self._gate.is_isolating
-        self._gate.pass_time(seconds)
-        # Long jobs need not end to show that the engine works without the accused.
-        if any(other.ran_s >= ticket.turn_s for ticket in self._accused for other in self._gate.inside):
-            self._settle(engine_works=True)
-        if self._gate.is_isolating != was_isolating:
+    async def _try_the_suspects(self, engine: Engine, head_start: list[Ticket]) -> None:
+        """Runs beside a new engine. It ends the head start, and then sees whether all is well without the accused."""
+        if head_start:
+            await self._run_for_a_turn(engine)
+            if await engine.is_down():
+                return
+            self._search.clear(head_start)
+            self._gate.open()
             self.on_change()
 
-    def _let_old_precautions_expire(self, failure: Failure) -> None:
-        now_s = time.monotonic()
-        if self._budget.is_long_past(self._last_oom_s, now_s):
-            self._precautions = ladder.once_expired(self._precautions, self._precautions_at_first)
+        if self._culprits.has_unsettled:
+            engine_works = engine.passed_trial
+            if self._gate.inside:  # other jobs are better evidence than a trial alone
+                engine_works = await self._run_for_a_turn(engine)
+            if not await engine.is_down():
+                self._culprits.settle(engine_works=engine_works)
+
+    async def _run_for_a_turn(self, engine: Engine) -> bool:
+        """Returns whether the engine then answers a trial. Without that, one that has hung would seem to be well."""
+        await asyncio.sleep(self._search.turn_s)
+        return await engine.client.answers(*engine.trial)
+
+    def _plan_the_next_engine(self, failure: Failure, died_s: float) -> Death:
+        if self._budget.is_long_past(self._last_oom_s, died_s):
+            self._precautions = self._precautions.with_memory_of(self._precautions_at_first)
         if failure.code in (Code.GPU_OUT_OF_MEMORY, Code.HOST_OUT_OF_MEMORY):
-            self._last_oom_s = now_s
+            self._last_oom_s = died_s
 
-    def _judge(self, victims: list[Ticket], failure: Failure) -> None:
         before = self._precautions
-        self._restart_with(ladder.after_death(before, failure))
-        earlier = [ticket.suspicion for ticket in victims]
-        suspicions = blame.after_a_death(earlier, failure, life=self._life, has_safer_plan=self._precautions != before)
-        still_here = (*victims, *self._gate.waiting)
-        self._precautions_before = {ticket: self._precautions_before.get(ticket, before) for ticket in still_here}
-        for ticket, suspicion in zip(victims, suspicions, strict=True):
-            ticket.deaths.append(self._life)
-            ticket.suspicion = suspicion
-            ticket.alone = suspicion.alone
-            if suspicion.accused and self._accusations.fall_on_the_host(failure, ticket.request):
-                sick = replace(failure, message=f"{failure.message} It is the second job to meet that on this host.")
-                _tell(ticket, sick)
-                raise replace(sick)
-            if suspicion.accused:
-                self._accused[ticket] = failure
-                self._precautions = self._precautions_before[ticket]  # what one job did must not slow the others
-            else:
-                _tell(ticket, replace(failure))
+        self._precautions = ladder.after_death(before, failure)
+        return Death(failure, died_s, precautions=before, led_to_safer_plan=self._precautions != before)
 
-    def _spend_a_restart(self, failure: Failure, victims: list[Ticket]) -> None:
-        self._budget.note_death(self._life, time.monotonic())
-        suspects = (*victims, *self._gate.waiting, *self._accused)
-        searches = [ticket.deaths[ticket.suspicion.replays :] for ticket in suspects]
-        if self._budget.is_spent(on_account=deaths_on_account(searches)):
+    def _look_for_a_culprit(self, victims: list[Ticket], death: Death) -> None:
+        """Raises Failure if the host looks sick."""
+        for ticket in victims:
+            ticket.deaths.append(death)
+        with_work = [ticket for ticket in victims if ticket.request is not None]
+        death.is_forgiven = self._search.note_death(with_work, death)
+
+        culprit = culprit_among(with_work)
+        if culprit is None:
+            return
+        self._culprits.accuse(culprit, death.failure)
+        # What one job did must neither slow the others nor use up their replays.
+        self._precautions = self._precautions.with_memory_of(culprit.deaths[0].precautions)
+        for caused in culprit.deaths:
+            caused.is_forgiven = True
+
+    def _spend_a_restart(self, death: Death) -> None:
+        failure = death.failure
+        self._budget.note_death(death)
+        if self._budget.is_spent:
             raise replace(failure, message=f"{failure.message} The worker has used up its restarts and is replaced.")
         self.restarts[failure.code] += 1
 
-    def _settle_if_idle(self) -> None:
-        """Another job is better evidence than the trial, so it is waited for if there is one."""
-        if self._accused and self.state is State.READY and not (self._gate.inside or self._gate.waiting):
-            assert self.engine
-            self._settle(engine_works=self.engine.passed_trial)
-
-    def _settle(self, *, engine_works: bool) -> None:
-        accused = self._accused
-        self._accused = {}
-        for ticket, failure in accused.items():
-            is_guilty = engine_works and self._budget.charge_to_a_job(ticket.deaths)
-            _tell(ticket, blame.blamed(failure, len(ticket.deaths)) if is_guilty else replace(failure))
-            if is_guilty:
-                self._give_back_replays(ticket)
-
-    def _give_back_replays(self, culprit: Ticket) -> None:
-        """Deaths that were traced to one job cost the others nothing, or no long job would outlive a few culprits."""
-        for ticket in (*self._gate.inside, *self._gate.waiting):
-            if ticket is not culprit:
-                ticket.deaths = [life for life in ticket.deaths if life not in culprit.deaths]
-                ticket.suspicion = replace(ticket.suspicion, replays=min(ticket.suspicion.replays, len(ticket.deaths)))
-
-    def _give_up(self, whose: Whose, failure: Failure) -> None:
-        state, consequence = {
-            Whose.DEPLOYMENT: (State.REFUSING, "Every job will be answered with this."),
-            Whose.EITHER: (State.STANDING_BACK, f"The queue is left to others for {STAND_BACK_S} s. The worker exits."),
-            Whose.HOST: (State.STOPPED, "The worker exits."),
-        }[whose]
+    def _give_up(self, whose: Whose, failure: Failure) -> tuple[Whose, Failure]:
+        """Ends every wait of every job, wherever the supervisor was when it failed."""
+        state, consequence = _AFTER_GIVING_UP[whose]
         log.error("%s %s", consequence, failure)
         self.failure = failure
-        self._settle(engine_works=False)
+        self.word_for_one_job = None
         self._gate.refuse(failure)
+        self._culprits.settle(engine_works=False)
+        for ticket in sorted(self._leases, key=lambda ticket: ticket.number):
+            ticket.tell(failure)
         self._enter(state)
+        return whose, failure
 
     def _enter(self, state: State) -> None:
         self.state = state
         self.on_change()
-
-
-def _what_is_dropped(before: Precautions, after: Precautions) -> str:
-    if after.is_plain and not before.is_plain:
-        return " on plain vLLM, with no features (ENGINE_FEATURES=none)"
-    return " with spawn" if after.spawn and not before.spawn else ""
-
-
-def _tell(ticket: Ticket, failure: Failure) -> None:
-    if ticket.cause and not ticket.cause.done():
-        ticket.cause.set_result(failure)

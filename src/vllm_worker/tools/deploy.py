@@ -19,6 +19,7 @@ from vllm_worker.config.values import parse_keys, unquote
 from vllm_worker.failures import Code, Failure, invalid_request, quoted
 from vllm_worker.logs import keep_secret, redact
 from vllm_worker.model.hub import needs_a_token
+from vllm_worker.startup import time_limit
 from vllm_worker.tools import bill, changes, endpoint_file, offers, proposal
 from vllm_worker.tools.endpoint import Endpoint, Json, endpoint_name, from_api, to_create, to_update, without_secrets
 from vllm_worker.tools.proposal import Proposal
@@ -29,7 +30,6 @@ from vllm_worker.tools.variables import Variables, current, for_planning, holds_
 
 DIFFERS = 3  # the exit code of --diff; 1 is a failure, and 2 a wrong flag
 _CHECK_BESIDE_THE_START_S = 900  # a host may have to pull the image first
-_RUNPODS_INIT_TIMEOUT_S = 420
 _FIRST_QUOTA_OF_WORKERS = 5
 
 
@@ -232,7 +232,7 @@ def _check(api: RunPodApi, made: Json, endpoint: Endpoint, timeout_s: float | No
     urls = made.get("requestUrls") or {}
     url = base_url(urls.get("run") or urls.get("base") or made["id"])
     init_timeout = endpoint.env.get("RUNPOD_INIT_TIMEOUT", "")
-    init_timeout_s = int(init_timeout) if init_timeout.isdecimal() else _RUNPODS_INIT_TIMEOUT_S
+    init_timeout_s = int(init_timeout) if init_timeout.isdecimal() else time_limit.DEFAULT_LIMIT_S
     timeout_s = timeout_s or init_timeout_s + _CHECK_BESIDE_THE_START_S
     own_keys = parse_keys(all_variables(for_planning(endpoint.env)).get("API_KEY", ""))
     headers = {"Authorization": f"Bearer {api.key}"}

@@ -28,6 +28,7 @@ from vllm_worker.logs import PROGRESS_VARIABLE
 from vllm_worker.tools.local_endpoint import local_endpoint, worker_environment
 from vllm_worker.tools.smoke import SAMPLES, TEXT, Sample, how_to_call
 
+_NO_LIMIT_ON_A_START = {"RUNPOD_INIT_TIMEOUT": "86400"}
 _PHASES = {
     "setup": "Setting vLLM up",
     "weights": "Loading the weights",
@@ -116,7 +117,11 @@ async def _serve(port: int, *, demo: bool, is_brief: bool) -> int:
         for_terminal = {"LOG_FORMAT": "json", PROGRESS_VARIABLE: "1"} if brief else {}
         worker = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "vllm_worker", "serve"),
-            env=os.environ | worker_environment(endpoint.url) | {"WORKER_MODE": "queue"} | for_terminal,
+            env=_NO_LIMIT_ON_A_START
+            | os.environ
+            | worker_environment(endpoint.url)
+            | {"WORKER_MODE": "queue"}
+            | for_terminal,
             limit=2**20,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoTokenizer
 from vllm import envs
 from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.v1.core.sched import scheduler
 
 try:
     from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
@@ -103,6 +104,20 @@ class Faults(AdapterLogitsProcessor):
             return logits
 
         return misbehave
+
+
+class Scheduler(scheduler.Scheduler):
+    """While FAULT_FILE says so, its loop turns and it admits no request, as in vLLM's issues 53130 and 45414."""
+
+    def schedule(self, *args, **kwargs):
+        if fault_of_the_host() != "admits nothing":
+            return super().schedule(*args, **kwargs)
+        time.sleep(0.05)
+        waiting, self.waiting = self.waiting, type(self.waiting)()
+        try:
+            return super().schedule(*args, **kwargs)
+        finally:
+            self.waiting = waiting
 
 
 class Script(AdapterLogitsProcessor):

@@ -187,12 +187,16 @@ def report_fatal(error: BaseException) -> None:
     while link is not None and len(chain) < _LONGEST_CHAIN:
         chain.append({"types": [kind.__name__ for kind in type(link).__mro__], "message": str(link)[:2000]})
         link = link.__cause__ or link.__context__
-    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    # The text in the source of the function that raised it. A request can have written none of that.
-    literals = [text for text in codes[-1].co_consts if isinstance(text, str)] if codes else []
-    chain[0]["literals"] = " ".join(literals)[:8000]
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    codes = [frame.f_code for frame in frames]
     features = [_FEATURE_BY_FILE[code.co_filename] for code in codes if code.co_filename in _FEATURE_BY_FILE]
-    described = {"chain": chain, "functions": [code.co_name for code in codes[-100:]], "features": features[-10:]}
+    functions = [code.co_name for code in codes]
+    described: dict[str, Any] = {"chain": chain, "functions": functions[-100:], "features": features[-10:]}
+    if frames:
+        # The text in the source of the function that raised it. A request can have written none of that.
+        literals = [text for text in codes[-1].co_consts if isinstance(text, str)]
+        chain[0]["literals"] = " ".join(literals)[:8000]
+        described["package"] = frames[-1].f_globals.get("__name__", "").partition(".")[0]
     protocol.send(protocol.Raised(described))
 
 

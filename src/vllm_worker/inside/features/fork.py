@@ -63,8 +63,7 @@ def import_vllm(wanted: Collection[str]) -> bool:
         importlib.import_module("vllm_worker.inside.core")
         with contextlib.suppress(ImportError):
             importlib.import_module("vllm.v1.engine.async_llm")
-        for feature in features.find(wanted).values():
-            feature.preload()
+        _preload(wanted)
         obstacle = "an import initialised CUDA" if _cuda_was_touched() else None
     except Exception as error:  # if it is vLLM's own, a spawned engine meets it again and shows it
         obstacle = f"the imports raised {type(error).__name__}"
@@ -72,6 +71,15 @@ def import_vllm(wanted: Collection[str]) -> bool:
     gc.enable()
     protocol.send(protocol.SteppedAside("fork", obstacle) if obstacle else protocol.Imported())
     return obstacle is None
+
+
+def _preload(wanted: Collection[str]) -> None:
+    """A feature that raises may have made half of its changes. So the worker starts a fork server without it."""
+    for feature in features.find(wanted).values():
+        try:
+            feature.preload()
+        except Exception as error:
+            features.report_fatal(error)
 
 
 def _cuda_was_touched() -> bool:

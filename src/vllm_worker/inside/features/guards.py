@@ -2,30 +2,20 @@
 
 Every request of a batch waits for each one's grammar, and an ambiguous grammar gets slower with each token.
 
-vLLM validates /v1/responses by trying every kind of item on every item, and keeps every error. That takes 4 ms and 2 MB
-for each bad item, on the event loop.
-
 A NaN in one request's audio or embeddings reaches the others of its batch, and later ones through the KV cache.
 """
 
-import argparse
-import asyncio
-import json
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy
 import torch
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
-from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
 from vllm_worker.engine import protocol
 from vllm_worker.inside import features
-from vllm_worker.inside.features import App, AsgiMessage, Feature, Hook, Receive, Send
+from vllm_worker.inside.features import Feature, Hook
 
 _GRAMMAR = "vllm.v1.structured_output.backend_types:StructuredOutputGrammar"
 _CREATE_GRAMMAR = Hook("vllm.v1.structured_output:StructuredOutputManager", "_create_grammar", ("request",))
@@ -34,7 +24,6 @@ _LOAD_EMBEDS = Hook(("vllm.renderers.embed_utils", "vllm.utils.sparse_utils"), "
 _MOST_GRAMMAR_DEBT_S = 1.0
 _LARGEST_SAMPLE = 2.0**32  # some programs write whole numbers as floats
 _LARGEST_EMBEDDING = torch.finfo(torch.float16).max
-_FEW_ITEMS = 8  # vLLM's own message is the better one, where it is cheap
 
 
 class Guards(Feature):
@@ -45,9 +34,6 @@ class Guards(Feature):
         Hook(_GRAMMAR, "fill_bitmask"),
         Hook(_GRAMMAR, "accept_tokens", ("request_id", "tokens")),
     )
-
-    def configure(self, args: argparse.Namespace) -> None:
-        features.add_middleware(args, ItemsMiddleware)
 
     def install(self) -> None:
         _CREATE_GRAMMAR.wrap_method(_create_with_budget)
@@ -64,7 +50,9 @@ def _finite(data: Any) -> Any:
 def _is_finite(data: Any) -> bool:
     """A comparison with NaN is false."""
     if isinstance(data, torch.Tensor):
-        return not (data.is_floating_point() and data.numel()) or bool(data.abs().max() <= _LARGEST_EMBEDDING)
+        if not (data.is_floating_point() and data.numel()):
+            return True
+        return bool(data.float().abs().max() <= _LARGEST_EMBEDDING)  # torch has no maximum of FP8 values
     if isinstance(data, numpy.ndarray):
         return not (data.dtype.kind == "f" and data.size) or bool(numpy.abs(data).max() <= _LARGEST_SAMPLE)
     if isinstance(data, Mapping):
@@ -97,37 +85,6 @@ def _create_with_budget(create: Callable[..., Any], manager: Any, *args: Any, **
     grammar.fill_bitmask = lambda *args: timed(fill_bitmask, *args)
     grammar.accept_tokens = accept_within_budget
     return grammar
-
-
-@dataclass
-class ItemsMiddleware:
-    app: App
-
-    async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
-        if scope.get("path") != "/v1/responses":
-            return await self.app(scope, receive, send)
-        try:
-            content = await Request(scope, receive).body()
-        except ClientDisconnect:
-            return None
-        index = await _first_bad_item(json.loads(content).get("input"))
-        if index is None:
-            whole_body = {"type": "http.request", "body": content}
-            return await self.app(scope, features.with_body_put_back(whole_body, receive), send)
-        error = {"message": f"input.{index} is not a valid input item.", "param": "input"}
-        return await JSONResponse({"error": error}, 400)(scope, receive, send)
-
-
-async def _first_bad_item(items: object) -> int | None:
-    if not isinstance(items, list) or len(items) <= _FEW_ITEMS:
-        return None
-    for index, item in enumerate(items):
-        try:
-            ResponsesRequest.model_validate({"input": [item]})
-        except Exception:  # vLLM's validators raise errors of their own, too
-            return index
-        await asyncio.sleep(0)
-    return None
 
 
 FEATURE = Guards()

@@ -1,0 +1,117 @@
+"""What one attempt gives vLLM, and what is made of its outcome."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.support.models import LLAMA31_8B, card, setup_for
+from vllm_worker.config.deployment import read_deployment
+from vllm_worker.config.schema import shipped_schema
+from vllm_worker.diagnosis.causes import Evidence, diagnose_death
+from vllm_worker.engine.installation import engine_environment
+from vllm_worker.engine.protocol import Facts
+from vllm_worker.plan.verdict import make_plan
+from vllm_worker.startup import time_limit
+from vllm_worker.startup.attempt import plan_attempt
+from vllm_worker.startup.outcome import changes_of, check_context
+from vllm_worker.startup.precautions import Precautions
+from vllm_worker.startup.prepared import Prepared
+
+FIRST = Facts(max_model_len=32768, max_num_seqs=256, kv_tokens=200_000, generates=True, kv_bytes=2**34)
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    def prepare(**env):
+        setup = setup_for(tmp_path, LLAMA31_8B, 15, card(44, count=2), shipped_schema(), **env)
+        plan = make_plan(setup)
+        deployment = read_deployment({"MODEL_NAME": str(tmp_path)} | env, shipped_schema())
+        return Prepared(deployment, setup, plan, plan.options, phases="")
+
+    return prepare
+
+
+def test_a_cure_reaches_vllm_as_a_flag_or_as_a_variable(prepare):
+    attempt = plan_attempt(prepare(), Precautions(cures=({"MAX_NUM_SEQS": "7", "VLLM_USE_DEEP_GEMM": "0"},)))
+    assert "--max-num-seqs=7" in attempt.spec.arguments
+    assert attempt.cured_variables == {"VLLM_USE_DEEP_GEMM": "0"}
+
+
+@pytest.mark.parametrize("rung", range(4))
+def test_no_rung_undoes_a_cure(prepare, rung):
+    cures = ({"MAX_NUM_BATCHED_TOKENS": "2096"}, {"MAX_NUM_SEQS": "8"})
+    options = plan_attempt(prepare(), Precautions(rung, cures=cures)).settings.options
+    assert (options["max_num_batched_tokens"], options["max_num_seqs"] <= 8) == (2096, True)
+
+
+@pytest.mark.parametrize(("rung", "cures"), [(0, ()), (2, ({"MAX_NUM_BATCHED_TOKENS": "4100"},))])
+def test_a_cure_overrides_a_rung_but_not_the_user(prepare, rung, cures):
+    attempt = plan_attempt(prepare(MAX_NUM_BATCHED_TOKENS="4096"), Precautions(rung))
+    message = "max_tokens_per_mm_item (4100) is larger than max_num_batched_tokens"
+    raised = {"chain": [{"types": ["ValueError"], "message": message}], "functions": []}
+    assert diagnose_death(Evidence(False, [raised]), attempt.settings).cures == cures
+
+
+def test_a_choice_that_is_taken_back_is_not_given_and_is_named(prepare):
+    prepared = prepare()
+    planned = plan_attempt(prepared, Precautions())
+    attempt = plan_attempt(prepared, Precautions().without("compilation_config").without_feature("fork"))
+    (left_out,) = set(planned.spec.arguments) - set(attempt.spec.arguments)
+    assert left_out.startswith("--compilation-config=")
+
+    changes = changes_of(prepared, attempt, None)
+    assert "fork" not in changes.pop("engine_features").split(",")
+    assert changes == {"compilation_config": {}}
+
+
+def test_the_variables_that_are_named_give_the_same_start(prepare):
+    prepared = prepare()
+    attempt = plan_attempt(prepared, Precautions().without("compilation_config", "tensor_parallel_size"))
+    env = {name.upper(): str(value) for name, value in changes_of(prepared, attempt, None).items()}
+    options = plan_attempt(prepare(**env), Precautions()).settings.options
+    assert (options.get("tensor_parallel_size", 1), options.get("compilation_config", {})) == (1, {})
+
+
+def test_a_restart_gets_the_measured_cache_and_that_is_no_change(prepare):
+    prepared = prepare()
+    attempt = plan_attempt(prepared, Precautions(), first=FIRST)
+    assert f"--kv-cache-memory-bytes={2**34}" in attempt.spec.arguments
+    assert changes_of(prepared, attempt, FIRST) == {}
+
+
+@pytest.mark.parametrize(
+    ("first", "context", "code"),
+    [
+        (FIRST, 32768, None),
+        (FIRST, 32767, "context_does_not_fit"),
+        (None, 2048, None),
+        (None, 900, "model_does_not_fit"),
+    ],
+)
+def test_a_context_that_has_shrunk_or_is_useless_is_refused(prepare, first, context, code):
+    prepared = prepare()
+    failure = check_context(
+        prepared, plan_attempt(prepared, Precautions()), replace(FIRST, max_model_len=context), first
+    )
+    assert (failure and failure.code) == code
+
+
+def test_runpods_keys_do_not_reach_the_engine():
+    secrets = ("RUNPOD_AI_API_KEY", "RUNPOD_API_KEY", "RUNPOD_ENDPOINT_SECRET", "RUNPOD_WEBHOOK_PING", "API_KEY")
+    env = engine_environment(dict.fromkeys((*secrets, "VLLM_API_KEY"), "secret") | {"RUNPOD_POD_ID": "a"}, None)
+    assert ("secret" in env.values(), env["RUNPOD_POD_ID"]) == (False, "a")
+
+
+@pytest.mark.parametrize(
+    ("env", "limit_s", "silence_s"),
+    [
+        ({}, float("inf"), 600),
+        ({"RUNPOD_ENDPOINT_ID": "a"}, 420, 180),
+        ({"RUNPOD_ENDPOINT_ID": "a", "RUNPOD_INIT_TIMEOUT": "soon"}, 420, 180),
+        ({"RUNPOD_ENDPOINT_ID": "a", "RUNPOD_INIT_TIMEOUT": ' "900" '}, 900, 420),
+        ({"RUNPOD_ENDPOINT_ID": "a", "VLLM_STARTUP_TIMEOUT": "1800"}, 420, 1800),
+    ],
+)
+def test_the_time_for_a_start(prepare, env, limit_s, silence_s):
+    deployment = prepare(**env).deployment
+    assert (time_limit.start_limit_s(deployment.env), time_limit.silence_limit_s(deployment)) == (limit_s, silence_s)
