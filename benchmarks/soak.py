@@ -147,7 +147,7 @@ async def harm(run, fault, scratch):
     if fault == "out of memory":
         probe = completion(vllm_xargs={"fault": "oom", "once": str(scratch / str(began_s))})
     elif fault == "a poison job":
-        probe = completion(vllm_xargs={"fault": "poison"})
+        probe = completion(str(began_s), vllm_xargs={"fault": "poison"})  # the same one again would be refused at once
     elif fault == "a pause of the whole worker":
         await pause(run)
     elif fault == "SIGSTOP":
