@@ -132,11 +132,20 @@ def _had_to_fail(world, job, delivery, failure):
     elif host.supervisor.failure and host.exit_s - delivery.released_s < _STAND_BACK_S + 70:
         is_justified = True  # the worker gave up, and `_serves_or_leaves` judges that
     else:
-        unexplained = [death for death in _deaths_during(delivery) if not _was_blamed(world, death.culprit)]
-        is_justified = job.request.kind in POISONS or not world.settings.max_job_replays
-        is_justified = is_justified or len(unexplained) > world.settings.max_job_replays or _has_several_poisons(world)
+        max_replays = world.settings.max_job_replays
+        has_had_its_replays = not max_replays or _replays_it_may_have_cost(world, delivery) > max_replays
+        is_justified = job.request.kind in POISONS or has_had_its_replays or _has_several_poisons(world)
     if not is_justified:
         yield f"fails for no good reason: {code}: {message}"
+
+
+def _replays_it_may_have_cost(world, delivery):
+    """A poison that is found costs a replay until then. A death beside it may also mislead the search for it once."""
+    deaths = _deaths_during(delivery)
+    found = {death.culprit for death in deaths if _was_blamed(world, death.culprit)}
+    others = [death for death in deaths if death.culprit not in found]
+    misleading = [death for death in others if death.how != "ecc" and found]
+    return len(found) + len(others) + len(misleading)
 
 
 def _was_blamed(world, job_id):

@@ -148,6 +148,20 @@ def test_two_faults_of_which_one_is_the_hardwares_blame_no_job():
     assert outcomes(world) == [True]
 
 
+def test_a_fault_of_the_hardware_does_not_set_the_search_back():
+    events = jobs(3, **LONG) + jobs(1, kind="bug", tokens=2, token_s=1)
+    for at_s in range(3, 12):
+        world = played(events + death("ecc", at_s))
+        assert outcomes(world) == [True] * 3 + [("engine_dead", False)]
+
+
+def test_jobs_get_their_grace_period_once_after_a_bug():
+    events = [*jobs(4, stream=True, **LONG), Event(30, "worker bug", "heartbeat")]
+    for seed in range(10):
+        host = play(Scenario(events, upload_fault_rate=1, seed=seed)).hosts[0]
+        assert host.exit_s - host.met_bug_s < 26
+
+
 def test_a_feature_that_raises_at_the_start_goes_alone_and_costs_one_start():
     host = played(jobs(1), "feature raises").host
     assert (len(host.engines), host.engines[1].gpus) == (2, 2)

@@ -61,6 +61,7 @@ class Worker:
         self.changed = asyncio.Event()  # anything that bears on taking jobs; whoever waits on it clears it
         self._sized_for: Facts | None = None
         self._has_failed = False
+        self._has_drained = False
         supervisor.on_change = self._on_change
 
     async def run(self, serve: Serve) -> int:
@@ -71,7 +72,7 @@ class Worker:
         self.tasks.spawn(self.supervisor.run())
         serving = self.tasks.spawn(serve(self))
         await asyncio.wait([serving])
-        if self._has_failed:  # `serve` may have ended before its jobs
+        if not self._has_drained:  # `serve` has failed, and left its jobs behind
             await self.drain(self.jobs)
         await self.tasks.cancel_all(_CLEAN_UP_S)
         self.runner.adapters.close()
@@ -99,6 +100,7 @@ class Worker:
 
     async def drain(self, jobs: Collection["asyncio.Task[Any]"]) -> None:
         """Gives the jobs in hand their grace period, then fails them and lets them say so."""
+        self._has_drained = True
         if jobs:
             log.info("Stopping; %d jobs get %g s to finish.", len(jobs), self.settings.shutdown_grace_period)
             await asyncio.wait(jobs, timeout=self.settings.shutdown_grace_period)

@@ -23,7 +23,7 @@ class Search:
     def note_death(self, victims: Sequence[Ticket], death: Death) -> bool:
         """Takes the jobs that gave the engine work. Returns whether this death narrows the search."""
         if death.failure.cause.hardware:
-            victims = []
+            return False  # it says nothing about any job, so the search stands where it was
         again = [ticket for ticket in victims if ticket.number in self._suspects]
         suspects = again or victims
         self._has_recurred = bool(again)
