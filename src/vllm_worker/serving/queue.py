@@ -13,9 +13,11 @@ from vllm_worker.serving.delivery import Place, finish, work_on
 from vllm_worker.serving.sdk import JobApi
 from vllm_worker.serving.slots import Slots
 from vllm_worker.serving.worker import Worker
-from vllm_worker.tasks import cleaning_up, first_of
+from vllm_worker.tasks import cleaning_up
 
 _POLL_TIMEOUT_S = 90
+_MAX_POLLS = 12  # at once
+_POLL_GAP_S = 0.003  # jobs end together, and one poll should ask for all of their slots
 _YOUNG_POLL_S = 0.5  # under a backlog, a poll this young has jobs on their way back
 _EMPTY_POLL_FLOOR_S = 0.05  # in case the API answers at once rather than holding the poll
 _EARLY_STOP_S = 2
@@ -30,18 +32,25 @@ class Dispatcher:
         self._cancellable: dict[str, asyncio.Task[None]] = {}
         self._early_stops: deque[tuple[str, float]] = deque(maxlen=1000)
         self._has_told_a_job = False
+        self._polls: dict[asyncio.Task[int], int] = {}  # with the jobs that each asks for
+        self._last_poll_s = 0.0
+        self._has_backlog = False
 
     async def run(self) -> None:
         worker = self._worker
         watchers = [worker.tasks.spawn(self._watch_stops()), worker.tasks.spawn(self._api.keep_heartbeat())]
         while not worker.ending.is_set():
             worker.changed.clear()
-            if worker.supervisor.word_for_one_job:
+            if self._polls and not self._wants_jobs():
+                await self._hang_up()
+            elif worker.supervisor.word_for_one_job:
                 await self._tell_one_job()
-            elif self._room() > 0 and self._wants_jobs():
-                await first_of(self._take(self._room()), self._until_jobs_are_unwanted())
+            elif self._room() > 0:
+                self._begin_a_poll(self._room())
+                await asyncio.sleep(_POLL_GAP_S)
             else:
                 await worker.changed.wait()
+        await self._hang_up()
         await self._tell_one_job()
 
         await worker.drain(worker.jobs)
@@ -54,18 +63,30 @@ class Dispatcher:
         return self._worker.supervisor.wants_jobs and not self._worker.ending.is_set()
 
     def _room(self) -> int:
-        if self._worker.memory.is_full:
+        """Returns how many jobs a new poll may ask for. Under a backlog, a free slot waits for no other poll."""
+        max_polls = _MAX_POLLS if self._has_backlog else 1
+        if len(self._polls) >= max_polls or self._worker.memory.is_full or not self._wants_jobs():
             return 0
-        return self._slots.room()
+        return self._slots.room() - sum(self._polls.values())
 
-    async def _until_jobs_are_unwanted(self) -> None:
-        """The poll is then hung up on, so that the next job goes to a worker that can serve it."""
-        began_s = time.monotonic()
-        changed = self._worker.changed
-        while self._wants_jobs():
-            changed.clear()
-            await changed.wait()
-        await asyncio.sleep(began_s + _YOUNG_POLL_S - time.monotonic())
+    def _begin_a_poll(self, room: int) -> None:
+        def forget(poll: asyncio.Task[int]) -> None:
+            del self._polls[poll]
+            self._worker.changed.set()
+
+        poll = self._worker.tasks.spawn(self._take(room))
+        poll.add_done_callback(forget)
+        self._polls[poll] = room
+        self._last_poll_s = time.monotonic()
+
+    async def _hang_up(self) -> None:
+        """Ends the polls, so that the next job goes to a worker that can serve it."""
+        if self._polls:
+            await asyncio.wait(self._polls, timeout=max(0, self._last_poll_s + _YOUNG_POLL_S - time.monotonic()))
+        for poll in self._polls:
+            poll.cancel()
+        if self._polls:
+            await asyncio.wait(self._polls)
 
     async def _tell_one_job(self) -> None:
         """A failed job is final, so a worker that cannot start fails only one."""
@@ -76,23 +97,25 @@ class Dispatcher:
             return
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_POLL_S):
-                self._has_told_a_job = await self._take(1, failure)
+                self._has_told_a_job = await self._take(1, failure) > 0
 
-    async def _take(self, room: int, refusal: Failure | None = None) -> bool:
-        """Returns whether any job came."""
+    async def _take(self, room: int, refusal: Failure | None = None) -> int:
+        """Returns how many jobs came."""
         began_s = time.monotonic()
         try:
             async with asyncio.timeout(_POLL_TIMEOUT_S):
                 jobs = await self._api.take(room)
         except Exception as error:  # the SDK raises plain exceptions too
+            self._has_backlog = False
             await _pause_after(error, "Taking jobs")
-            return False
+            return 0
+        self._has_backlog = len(jobs) == room
         for job in jobs:
             if isinstance(job, dict) and "id" in job:
                 self._begin(str(job["id"]), job.get("input"), refusal)
         if not jobs:
             await asyncio.sleep(began_s + _EMPTY_POLL_FLOOR_S - time.monotonic())
-        return bool(jobs)
+        return len(jobs)
 
     def _begin(self, job_id: str, job_input: Any, refusal: Failure | None) -> None:
         is_running_here = job_id in self._cancellable  # RunPod has sent it again
