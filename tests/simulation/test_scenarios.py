@@ -155,6 +155,14 @@ def test_a_fault_of_the_hardware_does_not_set_the_search_back():
         assert outcomes(world) == [True] * 3 + [("engine_dead", False)]
 
 
+def test_a_job_is_not_blamed_for_the_hang_of_one_that_was_cancelled_meanwhile():
+    events = jobs(1, tokens=200, token_s=5)
+    for number, at_s in enumerate((10, 400), 1):
+        events += [*jobs(1, at_s=at_s, kind="hang"), Event(at_s + 20, "cancel", number)]
+    world = played(events)
+    assert (world.jobs[0].status, len(world.host.engines)) == ("COMPLETED", 3)
+
+
 def test_jobs_get_their_grace_period_once_after_a_bug():
     events = [*jobs(4, stream=True, **LONG), Event(30, "worker bug", "heartbeat")]
     for seed in range(10):

@@ -21,6 +21,7 @@ class Ticket:
     cause: "asyncio.Future[Failure] | None" = None  # of the death of the engine that it is on
     deaths: list[Death] = field(default_factory=list)  # of the engines that it was on
     is_accused: bool = False
+    saw_a_job_leave_early: bool = False  # on its present engine, which that job may have hung or harmed
 
     def tell(self, cause: Failure) -> None:
         if self.cause and not self.cause.done():
@@ -57,6 +58,12 @@ class Gate:
         self._head_start.discard(ticket)
         self._admit()
 
+    def note_early_leave(self, ticket: Ticket) -> None:
+        """Takes a job that leaves before the engine has answered it, such as one that is cancelled."""
+        if ticket in self.inside and ticket.request is not None:
+            for other in self.inside:
+                other.saw_a_job_leave_early = True
+
     def open(self, head_start: Collection[Ticket] = ()) -> None:
         """The jobs with a head start run by themselves, until they have all left or the gate is opened again."""
         self._is_open = True
@@ -86,6 +93,7 @@ class Gate:
                 del self._waiting[ticket]
                 self.inside.add(ticket)
                 ticket.entered_s = time.monotonic()
+                ticket.saw_a_job_leave_early = False
                 admitted.set_result(None)
 
     def _may_enter(self, ticket: Ticket) -> bool:

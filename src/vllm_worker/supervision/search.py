@@ -51,6 +51,8 @@ def culprit_among(victims: Sequence[Ticket]) -> Ticket | None:
     """A job is accused after two deaths of one kind, if it was alone at the last and no safer plan is left."""
     if len(victims) != 1 or len(victims[0].deaths) < 2:
         return None
+    if victims[0].saw_a_job_leave_early:
+        return None
     before, last = victims[0].deaths[-2:]
     if last.led_to_safer_plan or not blame.a_request_can_cause(last.failure):
         return None

@@ -105,6 +105,9 @@ class Supervisor:
             if ticket in self._gate.inside and ticket.request is not None:
                 self._budget.note_served(time.monotonic())
                 self._culprits.note_served()
+        except BaseException:
+            self._gate.note_early_leave(ticket)
+            raise
         finally:
             self._leases.discard(ticket)
             self._gate.leave(ticket)
