@@ -125,6 +125,8 @@ def _had_to_fail(world, job, delivery, failure):
         is_justified = host.told_to_stop_s or host.supervisor.failure
     elif code == "worker_busy":
         is_justified = host.lacks_descriptors_until_s
+    elif code == "gpu_fault" and host.is_sick:
+        is_justified = True
     elif "cannot be continued" in message:
         is_justified = not job.request.can_resume or any("resume" not in each.features for each in host.engines)
     elif "limit for a start" in message:
