@@ -1,11 +1,12 @@
 """A null GPU: stub libraries on which the official CUDA build of vLLM starts without a GPU.
 
 It shows control flow, imports, forks, torch's allocations and the host's time. No kernel runs, so it shows nothing
-about answers or the real driver.
+about answers or the real driver. The driver counts launches, in its variables `null_gpu_*`.
 
 NULL_GPU                count;name;usable MiB;major;minor
 NULL_GPU_NVML_ERROR     the number that nvmlInit fails with
 NULL_GPU_FAULT_FILE     when this file appears, the next kernel launch fails with an illegal memory access
+NULL_GPU_ALLOWS_FORKS   1 lets a fork use a driver that its parent began, as no real one does
 NULL_GPU_READS_WEIGHTS  1 makes a large copy to the device read its source, so that storage can be timed
 """
 
@@ -14,6 +15,8 @@ import subprocess
 from pathlib import Path
 
 HERE = Path(__file__).parent
+NO_MACHINE_CODE = HERE / "no_machine_code.py"
+L40S = "1;NVIDIA L40S;45458;8;9"
 RTX_4090 = "1;NVIDIA GeForce RTX 4090;24084;8;9"
 TWO_A40 = "2;NVIDIA A40;45416;8;6"
 

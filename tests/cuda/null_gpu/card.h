@@ -12,6 +12,9 @@
 /* Defines a function whose first argument receives a new handle. */
 #define GIVES_HANDLE(function) \
   int function(void **handle) { *handle = new_handle(); return SUCCESS; }
+/* Defines a function that counts as the launch of one kernel. */
+#define IS_A_KERNEL(function) \
+  int function(void) { return count_kernel(); }
 
 typedef struct {
   int count, major, minor;

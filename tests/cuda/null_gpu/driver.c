@@ -7,7 +7,7 @@
 #define NOT_SUPPORTED 801
 
 static pid_t owner;
-static int is_ready(void) { return owner == getpid(); }
+static int is_ready(void) { return owner == getpid() || (owner && setting("NULL_GPU_ALLOWS_FORKS", 0)); }
 static int status(void) { return is_ready() ? SUCCESS : NOT_INITIALIZED; }
 
 int cuInit(unsigned flags) {
@@ -93,6 +93,29 @@ int cuMemCreate(void **handle, size_t bytes) {
   *handle = new_handle();
   return used_bytes + (long long)bytes > card().bytes ? OUT_OF_MEMORY : SUCCESS;
 }
+
+/* Launches. Those of a capture go into its graph, and count each time that the graph is launched. */
+
+long null_gpu_kernels;           /* that the card would have run */
+long null_gpu_kernels_in_graphs; /* of those */
+long null_gpu_graphs;            /* that were launched */
+long *graph_in_capture;          /* a graph is the count of its kernels */
+
+int count_kernel(void) {
+  __sync_add_and_fetch(graph_in_capture ?: &null_gpu_kernels, 1);
+  return SUCCESS;
+}
+
+int count_graph(long *graph) {
+  null_gpu_kernels += *graph;
+  null_gpu_kernels_in_graphs += *graph;
+  null_gpu_graphs++;
+  return SUCCESS;
+}
+
+IS_A_KERNEL(cuLaunchKernel)
+IS_A_KERNEL(cuLaunchKernelEx)
+IS_A_KERNEL(cuLaunchCooperativeKernel)
 
 GIVES_HANDLE(cuModuleLoad)
 GIVES_HANDLE(cuModuleLoadData)

@@ -11,6 +11,8 @@
   if (cuInit(0)) return last_error = cudaErrorInitializationError
 
 int cuInit(unsigned);
+int count_kernel(void);
+int count_graph(long *);
 int cuDeviceGetAttribute(int *, int, int);
 int cuGetProcAddress_v2(const char *, void **, int, uint64_t, int *);
 
@@ -167,12 +169,15 @@ int cudaMemsetAsync(void *start, int value, size_t bytes, void *stream) { return
 
 /* Streams, events and graphs */
 
-static void *graph_in_capture;
+extern long *graph_in_capture;
 
 int cudaEventElapsedTime(float *milliseconds, void *start, void *end) { *milliseconds = 1; return SUCCESS; }
-int cudaStreamBeginCapture(void *stream, int mode) { graph_in_capture = new_handle(); return SUCCESS; }
+int cudaStreamBeginCapture(void *stream, int mode) { graph_in_capture = calloc(1, sizeof(long)); return SUCCESS; }
 int cudaStreamEndCapture(void *stream, void **graph) { *graph = graph_in_capture; graph_in_capture = NULL; return SUCCESS; }
 int cudaStreamIsCapturing(void *stream, int *is_capturing) { *is_capturing = graph_in_capture != NULL; return SUCCESS; }
+int cudaGraphInstantiate(void **executable, void *graph) { *executable = graph; return SUCCESS; }
+int cudaGraphInstantiateWithFlags(void **executable, void *graph) { *executable = graph; return SUCCESS; }
+int cudaGraphLaunch(void *executable, void *stream) { return count_graph(executable); }
 int cudaGraphGetNodes(void *graph, void **nodes, size_t *count) { *count = 1; return SUCCESS; }
 
 int cudaStreamGetCaptureInfo(void *stream, int *is_capturing, void **id, void **graph, void *nodes, void *edges, size_t *count) {
@@ -187,15 +192,13 @@ GIVES_HANDLE(cudaStreamCreateWithPriority)
 GIVES_HANDLE(cudaStreamCreateWithFlags)
 GIVES_HANDLE(cudaEventCreate)
 GIVES_HANDLE(cudaEventCreateWithFlags)
-GIVES_HANDLE(cudaGraphInstantiate)
-GIVES_HANDLE(cudaGraphInstantiateWithFlags)
 
 /* Kernels */
 
 int cudaLaunchKernel(void) {
   NEEDS_DRIVER;
   const char *fault_file = getenv("NULL_GPU_FAULT_FILE");
-  return fault_file && unlink(fault_file) == 0 ? last_error = cudaErrorIllegalAddress : SUCCESS;
+  return fault_file && unlink(fault_file) == 0 ? last_error = cudaErrorIllegalAddress : count_kernel();
 }
 
 int __cudaLaunchKernel(void) { return cudaLaunchKernel(); }
@@ -215,6 +218,8 @@ void **__cudaRegisterFatBinary(void *binary) {
 }
 
 GIVES_HANDLE(__cudaGetKernel)
+IS_A_KERNEL(cudaLaunchKernelExC)
+IS_A_KERNEL(cudaLaunchCooperativeKernel)
 
 /* cuBLAS and NCCL */
 
@@ -227,6 +232,13 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void 
 int ncclGetVersion(int *version) { *version = 22907; return SUCCESS; }
 int ncclCommGetAsyncError(void *communicator, int *error) { *error = SUCCESS; return SUCCESS; }
 
+IS_A_KERNEL(cublasLtMatmul)
+IS_A_KERNEL(cublasGemmEx)
+IS_A_KERNEL(cublasGemmStridedBatchedEx)
+IS_A_KERNEL(cublasSgemm_v2)
+IS_A_KERNEL(cublasSgemmEx)
+IS_A_KERNEL(cublasSgemmStridedBatched)
+IS_A_KERNEL(cublasSgemv_v2)
 GIVES_HANDLE(cublasCreate_v2)
 GIVES_HANDLE(cublasLtCreate)
 GIVES_HANDLE(cublasLtMatmulDescCreate)
