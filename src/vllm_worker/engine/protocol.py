@@ -16,10 +16,11 @@ from typing import Any, get_args
 PIPE_VARIABLE = "WORKER_MESSAGES_PIPE"
 FEATURES_VARIABLE = "WORKER_FEATURES"  # those that are on
 HOLD_VARIABLE = "WORKER_HOLD_FILE"  # the file exists while the weights download, and has their headers by folder
-KERNELS_VARIABLE = "WORKER_KERNELS_FOR"  # the card's architecture and the model's vocabulary, as in 89,151936
+KERNELS_VARIABLE = "WORKER_KERNELS_FOR"  # a KernelOrder, as JSON
 MAX_PROMPTS_VARIABLE = "WORKER_MAX_PROMPTS"
 GRAMMAR_MS_VARIABLE = "WORKER_GRAMMAR_MS_PER_TOKEN"
 MODEL_NAME_VARIABLE = "WORKER_MODEL_NAME"
+BREAKABLE_GRAPHS_VARIABLE = "VLLM_USE_BREAKABLE_CUDAGRAPH"  # vLLM's own: graphs around attention, with no compiler
 
 OWN_HEADER = "x-workers-own"  # such a request passes by the operator's middleware
 
@@ -49,6 +50,17 @@ FATAL_MESSAGES = (
 SURVIVED_CALLS = frozenset(("add_lora", "remove_lora", "pin_lora"))
 
 _LOOK_AGAIN_S = 0.02
+
+
+@dataclass(frozen=True)
+class KernelOrder:
+    """Asks for a model's Triton kernels on one kind of card. The kernels that need a size of 0 are left out."""
+
+    architecture: int  # the card's, such as 89
+    model_type: str = ""
+    vocabulary: int = 0
+    key_heads: int = 0  # of linear attention, on one card
+    value_heads: int = 0
 
 
 @dataclass(frozen=True)

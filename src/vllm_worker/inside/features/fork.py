@@ -60,10 +60,11 @@ def import_vllm(wanted: Collection[str]) -> bool:
         return False
     gc.disable()  # imports make millions of objects that all stay, and the collector would walk them again and again
     try:
-        importlib.import_module("vllm_worker.inside.core")
-        with contextlib.suppress(ImportError):
-            importlib.import_module("vllm.v1.engine.async_llm")
-        _preload(wanted)
+        with _ready_for_breakable_graphs():
+            importlib.import_module("vllm_worker.inside.core")
+            with contextlib.suppress(ImportError):
+                importlib.import_module("vllm.v1.engine.async_llm")
+            _preload(wanted)
         obstacle = "an import initialised CUDA" if _cuda_was_touched() else None
     except Exception as error:  # if it is vLLM's own, a spawned engine meets it again and shows it
         obstacle = f"the imports raised {type(error).__name__}"
@@ -71,6 +72,22 @@ def import_vllm(wanted: Collection[str]) -> bool:
     gc.enable()
     protocol.send(protocol.SteppedAside("fork", obstacle) if obstacle else protocol.Imported())
     return obstacle is None
+
+
+@contextlib.contextmanager
+def _ready_for_breakable_graphs() -> Iterator[None]:
+    """vLLM marks where such a graph breaks as it imports attention, and only if their variable is set by then.
+
+    The plan or vLLM may set it later. Attention would then be captured with one batch's data, and answers be wrong.
+    A mark does nothing while no such graph is captured.
+    """
+    is_unset = protocol.BREAKABLE_GRAPHS_VARIABLE not in os.environ
+    os.environ.setdefault(protocol.BREAKABLE_GRAPHS_VARIABLE, "1")
+    try:
+        yield
+    finally:
+        if is_unset:
+            del os.environ[protocol.BREAKABLE_GRAPHS_VARIABLE]
 
 
 def _preload(wanted: Collection[str]) -> None:
