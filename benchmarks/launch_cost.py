@@ -3,7 +3,9 @@
 It needs only torch: python3 -m benchmarks.launch_cost
 """
 
+import runpy
 import statistics
+from pathlib import Path
 
 import torch
 
@@ -57,6 +59,12 @@ def report(name, call):
     print(f"{name}: {kernels} kernels, {median_us:.2f} us ({spread}), {median_us / kernels:.2f} us a kernel")
 
 
+def load_our_kernel():
+    """By its path, as the package itself needs more than torch."""
+    file = Path(__file__).parents[1] / "src/vllm_worker/inside/features/norm_kernel.py"
+    return runpy.run_path(str(file))["gemma_norm"]
+
+
 def main():
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, one row of {HIDDEN_SIZE} values")
     hidden, residual, weight = torch.randn(3, 1, HIDDEN_SIZE, device="cuda", dtype=torch.bfloat16)
@@ -64,6 +72,8 @@ def main():
     report("An addition", lambda: hidden + residual)
     report("The norm, not compiled", lambda: gemma_norm(hidden, residual, weight))
     report("The norm, compiled", lambda: compiled_norm(hidden, residual, weight))
+    fused_norm = load_our_kernel()
+    report("The norm, as the feature fused_norm has it", lambda: fused_norm(hidden, residual, weight, EPSILON))
 
 
 if __name__ == "__main__":

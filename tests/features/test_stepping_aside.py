@@ -33,6 +33,7 @@ ON_CUDA = {
     "freeze_gc_for_cudagraph_capture": ["cuda_start"],
     "_setup_tilelang_jit_hook": ["cuda_start"],
     "collective_rpc": ["kv_size"],
+    **{name: ["fused_norm"] for name in ("GemmaRMSNorm", "forward_native", "register_oot")},
 }
 # These words also name methods of Python's and torch's own.
 WHERE_IT_IS_VLLMS = {

@@ -49,6 +49,13 @@ def test_a_real_error_is_diagnosed_from_its_report_and_from_the_log(tmp_path, wh
         assert (failure.code, words in failure.message) == (code, True)
 
 
+def test_the_fused_norm_gives_the_formulas_numbers():
+    output = subprocess.check_output(
+        [os.environ["TORCH_PYTHON"], Path(__file__).with_name("norms.py"), LAUNCHER, "cuda"]
+    )
+    assert json.loads(output) == {"differ": [], "notices_a_flaw": True}
+
+
 def test_memory_comes_back_after_a_kill():
     free_bytes = probed().free_bytes
     with subprocess.Popen(command("hold_memory"), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:

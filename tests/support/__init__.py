@@ -17,6 +17,7 @@ CUDA_FEATURES = [
     "cuda_start",
     "early_setup",
     "kv_size",
+    "fused_norm",
     "guards",
     "pacing",
     "resume",

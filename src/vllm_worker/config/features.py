@@ -13,6 +13,7 @@ FEATURES = (
     "cpu_start",
     "early_setup",
     "kv_size",
+    "fused_norm",
     "guards",
     "pacing",
     "resume",
