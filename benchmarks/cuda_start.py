@@ -26,11 +26,16 @@ from tests.cuda.conftest import ENGINE
 OTHER = "The other worker"
 
 
+def build_kernels(*flags, env=None):
+    """Builds for Ada, as the image's build would."""
+    command = [sys.executable, "-m", "vllm_worker", "build-kernels", "--architectures", "89", *flags]
+    subprocess.run(command, env=os.environ | {"ENGINE_PYTHON": str(ENGINE)} | (env or {}), check=True)
+
+
 def on_null_gpu(scratch, vocabulary=49152):
     """With vLLM's defaults, and with the kernels that the image has for this card and model."""
     engine = {"ENGINE_PYTHON": str(ENGINE), "PATH": f"{ENGINE.parent}:{os.environ['PATH']}"}
-    build = [sys.executable, "-m", "vllm_worker", "build-kernels", "--architectures", "89", "--vocabularies"]
-    subprocess.run([*build, str(vocabulary)], env=os.environ | engine, check=True)
+    build_kernels("--vocabularies", str(vocabulary))
     unset = dict.fromkeys(("MAX_CONCURRENCY", "DTYPE", "ENFORCE_EAGER", "MAX_MODEL_LEN", "VLLM_CPU_KVCACHE_SPACE"))
     home = {"HOME": str(scratch / "home"), "TMPDIR": str(scratch / "home"), "XDG_CACHE_HOME": None}
     return engine | null_gpu.build(ENGINE, scratch) | unset | home | {"PYTHONDONTWRITEBYTECODE": None}

@@ -83,12 +83,14 @@ def make_parser() -> argparse.ArgumentParser:
 
     kernels = add("build-kernels", "Build vLLM's Triton kernels ahead of the first start. Needs no GPU.")
     kernels.add_argument("--architectures", nargs="+", type=_count, metavar="N", help="such as 89 (default: RunPod's)")
-    kernels.add_argument("--vocabularies", nargs="+", type=_count, metavar="N", help="sizes (default: common ones)")
+    models = kernels.add_mutually_exclusive_group()
+    models.add_argument("--vocabularies", nargs="+", type=_count, metavar="N", help="only dense models of these sizes")
+    models.add_argument("--own-model", action="store_true", help="only the baked model, or MODEL_NAME")
     kernels.add_argument("--seconds", type=_positive, default=600, help="stop after this long (default: 600)")
 
     smoke = add("smoke", "Check a deployed endpoint: a job, a stream, the OpenAI routes and a failure.")
     smoke.add_argument("url", metavar="URL", help="such as https://api.runpod.ai/v2/ENDPOINT_ID")
-    smoke.add_argument("--full", action="store_true", help="also 30 long streams at once, a cancel, and a report")
+    smoke.add_argument("--full", action="store_true", help="also one user's speed, 30 long streams, a cancel, a report")
     smoke.add_argument("--key", help="default: RUNPOD_API_KEY")
     smoke.add_argument(
         "--timeout", type=_positive, default=900, metavar="SECONDS", help="for each check (default: 900)"

@@ -1,20 +1,23 @@
 """The steps of an image's build: `vllm-worker bake` and `vllm-worker build-kernels`. They need no GPU."""
 
+import json
 import os
 import shutil
 import subprocess
 import zipfile
 from argparse import Namespace
+from dataclasses import asdict
 from pathlib import Path
 
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import shipped_schema
 from vllm_worker.config.sources import write_baked
 from vllm_worker.engine.installation import Installation, engine_environment
+from vllm_worker.engine.protocol import KernelOrder
 from vllm_worker.failures import invalid_request
-from vllm_worker.inside.features.prebuilt_kernels import ARCHITECTURES, VOCABULARIES
 from vllm_worker.model.download import Downloader
 from vllm_worker.model.parts import find_parts
+from vllm_worker.startup import kernel_orders
 from vllm_worker.startup.compile_cache import FOLDER
 
 
@@ -46,8 +49,19 @@ def _take_in(cache: Path, target: Path) -> None:
 
 def run_build_kernels(args: Namespace) -> int:
     installation = Installation.find(os.environ)
-    lists = (
-        ",".join(map(str, each)) for each in (args.architectures or ARCHITECTURES, args.vocabularies or VOCABULARIES)
-    )
-    command = installation.command("features.prebuilt_kernels", str(installation.kernels), *lists, str(args.seconds))
+    orders = json.dumps([asdict(order) for order in _orders(args)])
+    command = installation.command("features.prebuilt_kernels", str(installation.kernels), orders, str(args.seconds))
     return subprocess.run(command, env=engine_environment(os.environ, None)).returncode
+
+
+def _orders(args: Namespace) -> list[KernelOrder]:
+    architectures = args.architectures or kernel_orders.ARCHITECTURES
+    if args.vocabularies:
+        return kernel_orders.orders_for_vocabularies(architectures, args.vocabularies)
+    if not getattr(args, "own_model", False):
+        return kernel_orders.orders_for_the_image(architectures)
+
+    deployment = read_deployment(os.environ, shipped_schema())
+    checkpoint = find_parts(deployment, planning_only=True).metadata.checkpoint
+    orders = [kernel_orders.order_for(checkpoint, architecture) for architecture in architectures]
+    return [order for order in orders if order]
