@@ -86,10 +86,13 @@ setup: .venv/installed
 generate: setup
 	$(BIN)/python builder/generate.py
 
-# What each image's vLLM offers, and its kernels. To move the newer image on: make images NEXT_VLLM=VERSION
+# What each image's vLLM offers, which models may skip its compiler, and its kernels. It takes about an hour.
+# To move the newer image on: make images NEXT_VLLM=VERSION
 images: .venv/installed .venv-cuda/installed .venv-next/vllm-$(NEXT_VLLM)
 	$(BIN)/python -m builder.images default .venv-cuda/engine/bin/python
 	$(BIN)/python -m builder.images next .venv-next/engine/bin/python
+	$(BIN)/python -m benchmarks.steps --write --engine .venv-cuda/engine/bin/python
+	$(BIN)/python -m benchmarks.steps --write --engine .venv-next/engine/bin/python
 	$(BIN)/python -m tests.cuda.record_kernels .venv-cuda/engine/bin/python
 	$(BIN)/python -m tests.cuda.record_kernels .venv-next/engine/bin/python
 

@@ -50,11 +50,10 @@ def planned_and_measured_gib(log, row):
 
 def test_a_baked_model_is_forked_compiled_and_survives_a_kernel_fault(image, on_gpu, entrypoint, varied, tmp_path):
     baked = {"BAKED_MODEL_DIR": str(tmp_path / "baked")}
-    image.run_step("bake.sh", **varied, **baked)
+    assert re.search(r"Built \d+ of [1-9]", image.run_step("bake.sh", **varied, **baked, KERNEL_BUILD_SECONDS="2"))
     env = on_gpu | baked | {"NULL_GPU_FAULT_FILE": str(tmp_path / "fault"), "MAX_JOB_REPLAYS": "0"}
     with deployed(env | {"START_MODE": "throughput"}, entrypoint) as endpoint:
         wait_for(endpoint, "Ready after")
-        assert max(map(int, re.findall(r"Capturing CUDA graphs.*?/(\d+) \[", endpoint.worker.log))) <= 20
         assert f"Features: {', '.join(CUDA_FEATURES)}." in endpoint.worker.log
         assert "torch.compile took" in endpoint.worker.log
         assert "Graph capturing finished" in endpoint.worker.log
@@ -127,6 +126,7 @@ def test_the_default_start_builds_no_kernel_that_the_image_has_and_the_next_meas
         first_log = endpoint.worker.log
         assert "torch.compile took" not in first_log
         assert "Chosen for the start: START_MODE=fast" in first_log
+        assert "Breakable CUDA graph enabled" in first_log
         assert "tilelang" not in Path(f"/proc/{endpoint.worker.engine_core().pid}/maps").read_text()
         assert "zombie" not in [process.status() for process in endpoint.worker.family()]
     assert [path.name for path in tmp_path.rglob("*.cubin")] == []
@@ -190,9 +190,16 @@ def test_plain_vllm_starts_and_names_and_survives_a_kernel_fault(on_gpu, entrypo
 
 @pytest.mark.thorough
 def test_the_checks_for_a_real_card_pass_as_far_as_they_can_here(on_gpu, engine_python, tmp_path):
-    """The null GPU's NVML does not see other processes' memory."""
+    """The null GPU's NVML does not see other processes' memory, and it computes no norm."""
     env = on_gpu | {"TORCH_PYTHON": str(engine_python), "NULL_GPU_FAULT_FILE": str(tmp_path / "fault")}
-    options = ("-o", "addopts=--import-mode=importlib", "--basetemp", tmp_path / "run", "-k", "not comes_back")
+    options = (
+        "-o",
+        "addopts=--import-mode=importlib",
+        "--basetemp",
+        tmp_path / "run",
+        "-k",
+        "not comes_back and not norm",
+    )
     assert "4 passed" in run(sys.executable, "-m", "pytest", *options, "tests/gpu", env=env, cwd=ROOT)
 
 
@@ -237,13 +244,14 @@ KINDS = {
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_of_model_starts_in_the_default_mode(on_gpu, entrypoint, one_layer, tmp_path, kind):
+def test_every_kind_of_model_starts_without_the_compiler(on_gpu, entrypoint, one_layer, tmp_path, kind):
     config, settings = KINDS[kind]
     shutil.copytree(one_layer["MODEL_NAME"], tmp_path, dirs_exist_ok=True)
     if config:
         (tmp_path / "config.json").write_text(json.dumps(config))
 
-    with deployed(on_gpu | one_layer | {"MODEL_NAME": str(tmp_path)} | settings, entrypoint) as endpoint:
+    env = {"MODEL_NAME": str(tmp_path), "START_MODE": "fast"} | settings
+    with deployed(on_gpu | one_layer | env, entrypoint) as endpoint:
         wait_until(lambda: re.search("The start failed|Ready after|ERROR worker", endpoint.worker.log), 800)
-        assert "Chosen for the start: START_MODE=fast" in endpoint.worker.log
+        assert "Breakable CUDA graph enabled" in endpoint.worker.log
         assert "Ready after" in endpoint.worker.log

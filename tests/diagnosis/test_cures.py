@@ -38,6 +38,11 @@ CAUSES = [
     ("flashinfer_autotune run", "IndexError: list index out of range", "ENABLE_FLASHINFER_AUTOTUNE=false"),
     ("", "AssertionError: Expected tensors only, but got: <class 'int'>", "VLLM_DISABLE_COMPILE_CACHE=1"),
     ("", "InductorError: LoweringException: no lowering", "ENFORCE_EAGER=true"),
+    (
+        "call_trtllm_fused_allreduce_norm",
+        "RuntimeError: It is odd",
+        'COMPILATION_CONFIG={"pass_config":{"fuse_allreduce_rms":false}}',
+    ),
 ]
 each_cause = pytest.mark.parametrize(("functions", "error", "cure"), CAUSES, ids=[cure for *_, cure in CAUSES])
 

@@ -235,8 +235,8 @@ def test_a_fast_start_yields_to_the_users_own_word_on_compiling(plan, schema):
     def compilation(**env):
         return plan(LLAMA3_8B, 15, A40, schema, **env).chosen.get("compilation_config")
 
-    assert "mode" not in compilation(START_MODE="throughput")
-    assert compilation(START_MODE="Fast", ENFORCE_EAGER="false")["cudagraph_mode"] == "FULL_DECODE_ONLY"
+    assert compilation(START_MODE="throughput") is None
+    assert compilation(START_MODE="Fast", ENFORCE_EAGER="false")["mode"] == 0
     assert compilation(START_MODE="fast", ENFORCE_EAGER="true") is None
     assert compilation(START_MODE="fast", COMPILATION_CONFIG='{"mode": 3}') is None
     assert "cudagraph_capture_sizes" not in compilation(START_MODE="fast", MAX_CUDAGRAPH_CAPTURE_SIZE="8")

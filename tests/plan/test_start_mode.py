@@ -1,24 +1,32 @@
+import json
 from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks import families
 from tests.support.models import LLAMA3_8B, setup_for
-from vllm_worker.plan import report
+from vllm_worker.config import images
+from vllm_worker.config.schema import shipped_schema
+from vllm_worker.plan import report, variants
 from vllm_worker.plan.hardware import find_hardware
 from vllm_worker.plan.setup import StoredCache
-from vllm_worker.plan.start_mode import graph_sizes
+from vllm_worker.plan.start_mode import choose_start, graph_sizes
 from vllm_worker.plan.verdict import fallbacks, make_plan
 
 POD = {"RUNPOD_POD_ID": "a", "WORKER_MODE": "http"}
+QWEN35 = families.QWEN35.config(64)
+NEVER_COMPILED = LLAMA3_8B | {"architectures": ["DeepseekV32ForCausalLM"]}
 
 
 @pytest.fixture
-def setup(tmp_path, schema):
-    return lambda card="A40", count=1, **env: setup_for(
-        tmp_path, LLAMA3_8B, 15, find_hardware(card, count), schema, **env
-    )
+def setup(tmp_path):
+    def setup(config=LLAMA3_8B, card="A40", count=1, vllm=images.DEFAULT.vllm, **env):
+        schema = replace(shipped_schema(), version=vllm)
+        return setup_for(tmp_path, config, 15, find_hardware(card, count), schema, **env)
+
+    return setup
 
 
 @pytest.mark.parametrize(
@@ -28,22 +36,54 @@ def setup(tmp_path, schema):
         (POD | {"RUNPOD_ENDPOINT_ID": "b"}, "fast", "serverless"),
         ({"count": 2}, "fast", "serverless"),
         ({"card": "H100"}, "fast", "serverless"),
+        ({"vllm": f"{images.DEFAULT.vllm}+cu129"}, "fast", "serverless"),
+        ({"config": QWEN35}, "fast", "serverless"),
+        ({"ENGINE_FEATURES": "none"}, "fast", "serverless"),
+        ({"config": QWEN35, "ENGINE_FEATURES": "none"}, "throughput", "fused_norm is off"),
         ({"card": "H100", "count": 2}, "throughput", "fusion"),
         (POD, "throughput", "no serverless"),
+        ({"config": families.GEMMA4.config(60)}, "throughput", "times the kernels"),
+        ({"config": families.BERT.config(12)}, "throughput", "times the kernels"),
+        ({"config": LLAMA3_8B | {"architectures": ["OlmoForCausalLM"]}}, "throughput", "nobody has measured"),
+        ({"card": "B200"}, "throughput", "nobody has measured"),
+        ({"vllm": "0.33.0"}, "throughput", "nobody has measured"),
+        ({"QUANTIZATION": "fp8"}, "throughput", "nobody has measured"),
+        ({"KV_CACHE_DTYPE": "fp8"}, "throughput", "nobody has measured"),
+        ({"SPECULATIVE_CONFIG": '{"method": "ngram"}'}, "throughput", "nobody has measured"),
+        ({"config": NEVER_COMPILED}, "throughput", "does not compile"),
     ],
 )
-def test_auto_chooses_and_says_why(setup, where, mode, reason):
+def test_auto_skips_the_compiler_only_where_that_is_cleared_and_else_leaves_vllms_default(setup, where, mode, reason):
     plan = make_plan(setup(**where))
     (line,) = report.start_lines(setup(**where), plan)
 
     assert (f"START_MODE={mode}" in line, reason in line) == (True, True)
-    assert (plan.options["compilation_config"].get("mode") == 0) == (mode == "fast")
-    assert fallbacks(setup(**where), plan)["compilation_config"] == {"compilation_config": None}
+    if mode == "fast":
+        assert plan.options["compilation_config"]["mode"] == 0
+        assert fallbacks(setup(**where), plan)["compilation_config"] == {"compilation_config": None}
+    else:
+        assert "compilation_config" not in plan.options
+
+
+def test_fast_takes_no_graphs_from_a_model_that_vllm_never_compiles(setup):
+    fast = setup(NEVER_COMPILED, START_MODE="fast")
+    options = make_plan(fast).options
+    assert ("compilation_config" in options, choose_start(fast, options).compiles) == (False, False)
+
+
+def test_each_family_of_the_benchmark_is_a_variant_of_its_own(tmp_path):
+    def variant(family):
+        setup = setup_for(tmp_path, family.config(8), 1, find_hardware("A40", 1), shipped_schema(), **family.settings)
+        return variants.variant_of(setup)
+
+    names = [variant(family) for family in families.FAMILIES]
+    table = json.loads(variants.table_file(images.DEFAULT.vllm).read_text())
+    assert sorted(names) == sorted(table["variants"]), "run make images"
 
 
 def test_a_stored_cache_is_used_with_the_graphs_that_it_was_made_with(setup):
-    compiled = make_plan(setup(START_MODE="throughput")).options
-    assert make_plan(replace(setup(), stored_cache=StoredCache.WITH_OUR_GRAPHS)).options == compiled
+    with_ours = make_plan(replace(setup(), stored_cache=StoredCache.WITH_OUR_GRAPHS)).options
+    assert with_ours["compilation_config"] == {"cudagraph_capture_sizes": graph_sizes(128, 256)}
     assert "compilation_config" not in make_plan(replace(setup(), stored_cache=StoredCache.WITH_VLLMS_GRAPHS)).options
 
 

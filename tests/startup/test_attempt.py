@@ -1,13 +1,15 @@
 """What one attempt gives vLLM, and what is made of its outcome."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
+from benchmarks import families
 from tests.support.models import LLAMA31_8B, card, setup_for
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import shipped_schema
-from vllm_worker.diagnosis.causes import Evidence, diagnose_death
+from vllm_worker.diagnosis.causes import Evidence, diagnose_death, stalled_start
 from vllm_worker.engine.installation import engine_environment
 from vllm_worker.engine.protocol import Facts
 from vllm_worker.plan.verdict import make_plan
@@ -22,8 +24,8 @@ FIRST = Facts(max_model_len=32768, max_num_seqs=256, kv_tokens=200_000, generate
 
 @pytest.fixture
 def prepare(tmp_path):
-    def prepare(**env):
-        setup = setup_for(tmp_path, LLAMA31_8B, 15, card(44, count=2), shipped_schema(), **env)
+    def prepare(config=LLAMA31_8B, capability=8.6, **env):
+        setup = setup_for(tmp_path, config, 15, card(44, 2, capability), shipped_schema(), **env)
         plan = make_plan(setup)
         deployment = read_deployment({"MODEL_NAME": str(tmp_path)} | env, shipped_schema())
         return Prepared(deployment, setup, plan, plan.options, phases="")
@@ -70,6 +72,56 @@ def test_the_variables_that_are_named_give_the_same_start(prepare):
     env = {name.upper(): str(value) for name, value in changes_of(prepared, attempt, None).items()}
     options = plan_attempt(prepare(**env), Precautions()).settings.options
     assert (options.get("tensor_parallel_size", 1), options.get("compilation_config", {})) == (1, {})
+
+
+@pytest.mark.parametrize(
+    ("env", "precautions", "value"),
+    [
+        ({}, Precautions(), "1"),
+        ({}, Precautions().without("compilation_config"), None),
+        ({"START_MODE": "throughput"}, Precautions(), None),
+        ({"COMPILATION_CONFIG": '{"mode": 0}'}, Precautions(), None),
+        ({"VLLM_USE_BREAKABLE_CUDAGRAPH": "0"}, Precautions(), None),
+    ],
+)
+def test_only_the_workers_own_fast_start_asks_for_breakable_graphs(prepare, env, precautions, value):
+    """With them, vLLM would not compile."""
+    assert plan_attempt(prepare(**env), precautions).spec.env.get("VLLM_USE_BREAKABLE_CUDAGRAPH") == value
+
+
+@pytest.mark.parametrize(
+    ("family", "mode", "compiles"),
+    [(families.QWEN35, "auto", True), (families.QWEN35, "fast", False), (families.QWEN3, "auto", False)],
+)
+def test_without_the_fused_norm_a_model_that_needs_it_compiles(prepare, family, mode, compiles):
+    prepared = prepare(family.config(32), START_MODE=mode)
+    assert "compilation_config" in plan_attempt(prepared, Precautions()).settings.options
+    attempt = plan_attempt(prepared, Precautions().without_feature("fused_norm"))
+    assert ("compilation_config" not in attempt.settings.options) == compiles
+
+
+@pytest.mark.parametrize(
+    ("where", "fusion"),
+    [
+        ({"capability": 9.0}, {"fuse_allreduce_rms": False}),
+        ({"capability": 9.0, "START_MODE": "fast"}, None),
+        ({"capability": 9.0, "COMPILATION_CONFIG": '{"mode": 3}'}, None),
+        ({"capability": 8.6}, None),
+    ],
+)
+def test_the_cure_for_several_cards_turns_the_fused_all_reduce_off_where_it_is_on(prepare, where, fusion):
+    def cures_after_a_hang(attempt):
+        return stalled_start(90, "setup", attempt.settings, ran_out_of_time=True).cures
+
+    prepared = prepare(**where)
+    cured = plan_attempt(prepared, Precautions(cures=cures_after_a_hang(plan_attempt(prepared, Precautions()))))
+    assert cured.settings.options.get("compilation_config", {}).get("pass_config") == fusion
+    assert cures_after_a_hang(cured) == ()
+
+
+def test_the_helpers_are_told_one_cards_share_of_the_heads(prepare):
+    order = json.loads(plan_attempt(prepare(families.QWEN35.config(32)), Precautions()).spec.env["WORKER_KERNELS_FOR"])
+    assert list(order.values()) == [86, "qwen3_5", 248320, 8, 24]
 
 
 def test_a_restart_gets_the_measured_cache_and_that_is_no_change(prepare):

@@ -12,6 +12,7 @@ from tests.support.processes import cli
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
 from vllm_worker.plan.hardware import find_hardware
+from vllm_worker.plan.setup import StoredCache
 from vllm_worker.plan.verdict import make_plan
 from vllm_worker.startup.compile_cache import CompileCache, cache_for, cache_of_plan, with_stored_cache
 from vllm_worker.startup.prepared import Prepared
@@ -126,8 +127,28 @@ def test_auto_compiles_only_where_a_cache_is_stored_and_with_that_caches_graphs(
         compile_and_publish(replace(cache_of_plan(deployment, setup, options), root=tmp_path / "disk"))
         return make_plan(with_stored_cache(deployment, setup, {})).options.get("compilation_config")
 
-    fast = make_plan(setup).options
-    throughput = make_plan(replace(setup, always_compiles=True)).options
-    assert compilation_with_a_cache_of(fast)["mode"] == 0
-    assert compilation_with_a_cache_of({"max_model_len": -1}) is None  # as formats 1 and 2 have it
-    assert compilation_with_a_cache_of(throughput) == throughput["compilation_config"]
+    with_our_graphs = make_plan(replace(setup, stored_cache=StoredCache.WITH_OUR_GRAPHS)).options
+    assert compilation_with_a_cache_of(make_plan(setup).options)["mode"] == 0
+    assert compilation_with_a_cache_of(with_our_graphs) == with_our_graphs["compilation_config"]  # as version 0.3 did
+    assert compilation_with_a_cache_of({"max_model_len": -1}) is None
+
+
+def test_a_fast_start_opens_the_archive_of_version_0_3_but_measures_its_cache_anew(tmp_path, volume):
+    sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256]
+    config = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": sizes}
+    released = {"max_model_len": -1, "compilation_config": config}
+    setup = setup_for(tmp_path, TINY, 0.1, find_hardware("A40", 1), replace(WITHOUT_ENGINE, version="0.32.0"))
+    deployment = read_deployment({"MODEL_NAME": "org/model", "BASE_PATH": str(volume)}, WITHOUT_ENGINE)
+    plan = make_plan(setup)
+    # To the worker, a config that the user has set is no fast start, and so is named as it always was.
+    earlier = Prepared(deployment, setup.with_options({"compilation_config": config}), plan, released, "")
+    stored = replace(cache_for(earlier), root=tmp_path / "earlier")
+    stored.store_kv_bytes(earlier, 2**30)
+    write_files(stored.root, {"triton/key/kernel.cubin": b"built"})
+    stored.publish()
+
+    prepared = Prepared(deployment, setup, plan, plan.options, "")
+    cache = replace(cache_for(prepared), root=tmp_path / "now")
+    cache.restore(tmp_path / "modelinfos")
+    assert (cache.root / "triton/key/kernel.cubin").read_bytes() == b"built"
+    assert (cache.stored_kv_bytes(earlier), cache.stored_kv_bytes(prepared)) == (2**30, None)

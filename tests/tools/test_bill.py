@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.models import LLAMA31_8B, llama
+from benchmarks import families
+from tests.support.models import LLAMA31_8B, llama, setup_for
+from vllm_worker.plan.hardware import find_hardware
 from vllm_worker.tools import bill
 
 QWEN3_8B_GB = 16.4
@@ -126,3 +128,29 @@ def test_one_worker_gets_no_needless_cap(command, small):
 
     assert cap("--users", "5") == (1, None)
     assert cap("--users", "140", "--input-tokens", "50", "--output-tokens", "50") == (1, "140")
+
+
+def test_an_active_worker_compiles_and_its_endpoint_says_so(command, small):
+    def start_of(*flags):
+        mode = json.loads(command("fit", small, "--gpu", "A40", *flags, "--json").out)["start_mode"]["mode"]
+        sent = command("deploy", small, "--gpu", "A40", "--image", "example/worker:v0.3.0", *flags, "--dry-run").out
+        return mode, json.loads(sent)["env"].get("START_MODE")
+
+    assert start_of() == ("fast", None)
+    assert start_of("--min-workers", "1") == ("throughput", "throughput")
+
+
+def test_a_start_counts_the_warm_up_of_the_models_family(tmp_path):
+    """On plain vLLM, others saw 507 s for Qwen3.6-35B-A3B on an H100, and 81 s for Qwen3-8B on a 4090."""
+
+    def start_s(family, card, model_gb):
+        setup = setup_for(tmp_path, family.config(40), 1, find_hardware(card, 1))
+        return bill.start_s(model_gb, "hub", compiles=True, warm_up_s=bill.warm_up_s(setup))
+
+    assert 507 / bill.START_RANGE_FACTOR < start_s(families.QWEN35_EXPERTS, "H100", 70) < 507
+    assert 81 < start_s(families.QWEN3, "4090", QWEN3_8B_GB) < 81 * bill.START_RANGE_FACTOR
+    assert (
+        start_s(families.QWEN3, "L40S", 18)
+        < start_s(families.QWEN35, "L40S", 18)
+        < start_s(families.QWEN35, "H100", 18)
+    )

@@ -3,6 +3,7 @@
 A cure is a remedy that the worker applies by itself. So it never changes the model, its precision or its context.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,9 @@ from vllm_worker.config.flags import as_text
 from vllm_worker.plan.memory import DEFAULT_UTILIZATION
 
 Options = Mapping[str, Any]  # vLLM's, as far as they are known
+
+_PLACE = re.compile(r"\{\w[^{}]*\}")
+_WITHOUT_FUSED_ALL_REDUCE = '{"pass_config":{"fuse_allreduce_rms":false}}'
 
 
 @dataclass(frozen=True)
@@ -23,12 +27,15 @@ class CurrentSettings:
     takes_fp8_cache: bool = True
     variables: Mapping[str, str] = field(default_factory=dict)  # the engine's environment
     set_by_the_user: frozenset[str] = frozenset()  # options too, by the names of their variables
+    fuses_all_reduce: bool = True  # as far as is known
 
     @classmethod
     def of(cls, known: "Options | CurrentSettings") -> "CurrentSettings":
         return known if isinstance(known, CurrentSettings) else cls(known)
 
     def has(self, variable: str, value: str) -> bool:
+        if value == _WITHOUT_FUSED_ALL_REDUCE and not self.fuses_all_reduce:
+            return True
         option = self.options.get(variable.lower())
         return value == (self.variables.get(variable) if option is None else as_text(option))
 
@@ -66,7 +73,13 @@ def cure(*, between_gpus: bool = False, **sets: str) -> Remedy:
         is_set_already = all(now.has(variable, value) for variable, value in sets.items())
         return not is_set_already and (now.gpus > 1 or not between_gpus)
 
-    return Remedy(f"set {' and '.join(f'{variable}={value}' for variable, value in sets.items())}", can_help, sets)
+    settings = " and ".join(f"{variable}={value}" for variable, value in sets.items())
+    return Remedy(f"set {settings}", can_help, sets)
+
+
+def filled_in(text: str, words: Mapping[str, Any]) -> str:
+    """Puts an error's figures into their places. The braces of JSON are no places."""
+    return _PLACE.sub(lambda place: place[0].format_map(words), text)
 
 
 # Each of these ways between cards has hung on some hosts. NCCL then still has shared memory.
@@ -75,8 +88,10 @@ NO_P2P = cure(
     DISABLE_CUSTOM_ALL_REDUCE="true",
     VLLM_ALLREDUCE_USE_SYMM_MEM="0",
     VLLM_ALLREDUCE_USE_FLASHINFER="0",
+    COMPILATION_CONFIG=_WITHOUT_FUSED_ALL_REDUCE,
     between_gpus=True,
 )
+NO_FUSED_ALL_REDUCE = cure(COMPILATION_CONFIG=_WITHOUT_FUSED_ALL_REDUCE, between_gpus=True)
 NO_MULTICAST = cure(NCCL_NVLS_ENABLE="0", between_gpus=True)
 NO_SHM = cure(NCCL_SHM_DISABLE="1", between_gpus=True)
 NO_CUSTOM_ALL_REDUCE = cure(DISABLE_CUSTOM_ALL_REDUCE="true")
@@ -121,7 +136,7 @@ def cures(remedies: tuple[Remedy, ...], now: CurrentSettings, words: Mapping[str
     """Returns what each cure would change. `words` has the figures of the error. What the user has set stays."""
     found = []
     for remedy in remedies:
-        wanted = {variable: value.format_map(words) for variable, value in remedy.sets.items()}
+        wanted = {variable: filled_in(value, words) for variable, value in remedy.sets.items()}
         free = {variable: value for variable, value in wanted.items() if variable not in now.set_by_the_user}
         changes = {variable: value for variable, value in free.items() if not now.has(variable, value)}
         if changes and remedy.can_help(now):

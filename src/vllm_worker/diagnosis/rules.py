@@ -465,6 +465,13 @@ RULES = (
     ),
     _rule(
         Code.ENGINE_DEAD,
+        [r"\b(call_trtllm_fused_allreduce_norm|trtllm_allreduce_fusion)\b.{0,3000}?Error"],
+        "The all-reduce that the compiler fuses with a norm does not work on these cards.",
+        can.NO_FUSED_ALL_REDUCE,
+        "choose another GPU type",
+    ),
+    _rule(
+        Code.ENGINE_DEAD,
         [r"\bflashinfer_autotune\b(?!_).{0,6000}?Error"],
         "FlashInfer failed while it tuned its kernels.",
         can.NO_AUTOTUNING,

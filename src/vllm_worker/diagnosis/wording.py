@@ -48,7 +48,7 @@ def failure_of(
         workspace_bytes=max(GIB, 2 * details.get("wanted_bytes", 0)),  # it holds more than that one buffer
         variable=str(details.get("flag")).upper().replace("-", "_"),
     )
-    remedy = (remedies.advice(rule.remedies, now) if rule.remedies else rule.fix).format_map(words)
+    remedy = remedies.filled_in(remedies.advice(rule.remedies, now) if rule.remedies else rule.fix, words)
     may_pass = CODES[rule.code].fault is Fault.ENGINE and rule.remedies and rule is not rules.WEIGHTS_OOM
     fix = f"Retry. If it recurs, {remedy[0].lower()}{remedy[1:]}" if may_pass else remedy
     failure = Failure(rule.code, rule.message.format_map(words), fix, details, remedy=remedy)

@@ -41,8 +41,8 @@ class Parallel:
 
 
 class StoredCache(Enum):
-    WITH_OUR_GRAPHS = auto()
-    WITH_VLLMS_GRAPHS = auto()  # as version 0.2 and earlier stored it
+    WITH_VLLMS_GRAPHS = auto()
+    WITH_OUR_GRAPHS = auto()  # as version 0.3 stored it
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,8 @@ class Setup:
     is_serverless: bool = True
     concurrency: int | None = None  # the most requests that run at once, where the worker bounds them
     stored_cache: StoredCache | None = None  # of compiled code for this plan
+    has_fused_norm: bool = True  # the feature
+    never_stops: bool = False  # it is one of an endpoint's active workers
 
     @classmethod
     def of(cls, deployment: Deployment, metadata: Metadata, hardware: Hardware, schema: Schema) -> "Setup":
@@ -70,20 +72,24 @@ class Setup:
             cpu_kv_cache_gib = parse_int(env["VLLM_CPU_KVCACHE_SPACE"])
         allow_long_context = env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
         settings = deployment.settings
+        concurrency = settings.max_concurrency
+        if concurrency is None and settings.worker_mode == "queue":
+            concurrency = MOST_CONCURRENCY
         return cls(
             metadata,
             deployment.options,
             hardware,
             schema,
-            settings.use_all_gpus,
-            allow_long_context,
-            cpu_kv_cache_gib,
-            tuple(deployment.raw_arguments),
-            bool(settings.lora_sources),
-            settings.start_mode == "fast",
-            settings.start_mode == "throughput",
-            _is_serverless(deployment),
-            settings.max_concurrency or (MOST_CONCURRENCY if settings.worker_mode == "queue" else None),
+            use_all_gpus=settings.use_all_gpus,
+            allow_long_context=allow_long_context,
+            cpu_kv_cache_gib=cpu_kv_cache_gib,
+            unjudged_arguments=tuple(deployment.raw_arguments),
+            adapters_on_request=bool(settings.lora_sources),
+            starts_fast=settings.start_mode == "fast",
+            always_compiles=settings.start_mode == "throughput",
+            is_serverless=_is_serverless(deployment),
+            concurrency=concurrency,
+            has_fused_norm="fused_norm" in settings.features,
         )
 
     @property

@@ -4,17 +4,22 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vllm_worker.config.flags import Options
+from vllm_worker.plan import variants
 from vllm_worker.plan.memory import batch_limits
 from vllm_worker.plan.setup import Parallel, Setup, StoredCache
 
-_OF_COMPILATION = ("enforce_eager", "compilation_config", "optimization_level")
-_OF_GRAPH_SIZES = ("cudagraph_capture_sizes", "max_cudagraph_capture_size", "speculative_config")
+NO_COMPILER = 0  # vLLM's compilation mode
+
+_COMPILATION_OPTIONS = ("enforce_eager", "compilation_config", "optimization_level")
+_GRAPH_SIZE_OPTIONS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size", "speculative_config")
 _FUSES_ALL_REDUCE = (9, 10)  # the major capabilities of Hopper and of Blackwell for data centres
 
-_FAST_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256]
+# A step is padded to the next size. That is free while it only waits for the weights, so small ones lie further apart.
+_FAST_SIZES = [1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512]
+_RELEASED_FAST_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256]
 _DENSE_SIZES = (1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 _LEAST_MISSED = (56, 40, 112, 224)
-_MOST_GRAPHS = 20
+_MAX_GRAPHS = 20
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ def choose_start(setup: Setup, options: Options) -> Start:
     asked = compilation_settings(setup)
     if asked:
         return Start("throughput", f"{', '.join(asked)} is set", compiles=not setup.options.get("enforce_eager"))
+    if variants.is_never_compiled(setup):
+        return Start("throughput", "vLLM itself does not compile this model", compiles=False)
     if setup.start_mode != "auto":
         return Start(setup.start_mode, "that is set", compiles=setup.start_mode == "throughput")
     reason = _why_to_compile(setup, options)
@@ -42,7 +49,13 @@ def choose_start(setup: Setup, options: Options) -> Start:
 
 def compilation_settings(setup: Setup) -> list[str]:
     """The user's own word on compiling wins over any mode."""
-    return [name.upper() for name in _OF_COMPILATION if setup.options.get(name, False) is not False]
+    return [name.upper() for name in _COMPILATION_OPTIONS if setup.options.get(name, False) is not False]
+
+
+def rests_on_fused_norm(setup: Setup) -> bool:
+    """Says whether the worker may skip the compiler only while that feature is on."""
+    found = variants.measured(setup)
+    return setup.start_mode == "auto" and found is not None and found.needs_fused_norm
 
 
 def _why_to_compile(setup: Setup, options: Options) -> str | None:
@@ -50,24 +63,66 @@ def _why_to_compile(setup: Setup, options: Options) -> str | None:
         return "a compile cache for this plan is stored"
     if not setup.is_serverless:
         return "this is no serverless worker, so it starts seldom"
-    if Parallel.of(options).tensor > 1 and int(setup.hardware.capability) in _FUSES_ALL_REDUCE:
+    if setup.never_stops:
+        return "an active worker starts seldom"
+    if _can_fuse_all_reduce(setup, options):
         return "on several of these cards, vLLM reports 5% to 20% from a fusion that needs the compiler"
+
+    found = variants.measured(setup)
+    if found is None:
+        return "nobody has measured this kind of model on this card without the compiler"
+    if found.launch_ratio > variants.MAX_LAUNCH_RATIO:
+        return f"this kind of model launches {found.launch_ratio:g} times the kernels without the compiler"
+    if found.needs_fused_norm and not setup.has_fused_norm:
+        return "this model needs the compiler while the feature fused_norm is off"
     return None
 
 
+def _can_fuse_all_reduce(setup: Setup, options: Options) -> bool:
+    return Parallel.of(options).tensor > 1 and int(setup.hardware.capability) in _FUSES_ALL_REDUCE
+
+
+def fuses_all_reduce(setup: Setup, options: Options) -> bool:
+    """Says whether vLLM does so with these options."""
+    config = options.get("compilation_config", {})
+    compiles = config.get("mode") != NO_COMPILER and not options.get("enforce_eager")
+    is_on = config.get("pass_config", {}).get("fuse_allreduce_rms", True)
+    return compiles and is_on and _can_fuse_all_reduce(setup, options)
+
+
 def compilation_config(setup: Setup, options: Options) -> Options | None:
-    if compilation_settings(setup):
+    """Returns None where vLLM's own default stands."""
+    if compilation_settings(setup) or variants.is_never_compiled(setup):
         return None
-    has_own_sizes = any(name in options for name in _OF_GRAPH_SIZES)
+    has_own_sizes = any(name in options for name in _GRAPH_SIZE_OPTIONS)
     if choose_start(setup, options).mode == "fast":
-        sizes = {} if has_own_sizes else {"cudagraph_capture_sizes": _FAST_SIZES}
-        return {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"} | sizes
-    if has_own_sizes or options.get("performance_mode") == "interactivity":
-        return None
-    if setup.stored_cache is StoredCache.WITH_VLLMS_GRAPHS:  # the sizes are a part of vLLM's key
+        config: Options = {"mode": NO_COMPILER, "cudagraph_mode": "FULL_AND_PIECEWISE"}
+        if not has_own_sizes:
+            config["cudagraph_capture_sizes"] = _FAST_SIZES
+        return config
+
+    # Version 0.3 compiled with sizes of its own. They are a part of vLLM's key, so its stored code needs them.
+    had_our_sizes = not has_own_sizes and options.get("performance_mode") != "interactivity"
+    if setup.stored_cache is not StoredCache.WITH_OUR_GRAPHS or not had_our_sizes:
         return None
     sequences = batch_limits(options, setup.hardware).sequences
     return {"cudagraph_capture_sizes": graph_sizes(setup.concurrency or sequences, sequences)}
+
+
+def is_fast(setup: Setup, options: Options) -> bool:
+    """Says whether these options hold the worker's own choice not to compile."""
+    is_ours = "compilation_config" not in setup.options
+    return is_ours and options.get("compilation_config", {}).get("mode") == NO_COMPILER
+
+
+def as_released(setup: Setup, options: Options) -> Options:
+    """Returns the options by which a plan's cache is named. Volumes have a fast start's under those of version 0.3."""
+    if not is_fast(setup, options):
+        return options
+    config = options["compilation_config"] | {"cudagraph_mode": "FULL_DECODE_ONLY"}
+    if "cudagraph_capture_sizes" in config:
+        config["cudagraph_capture_sizes"] = _RELEASED_FAST_SIZES
+    return options | {"compilation_config": config}
 
 
 def graph_sizes(concurrency: int, sequences: int) -> list[int]:
@@ -77,6 +132,6 @@ def graph_sizes(concurrency: int, sequences: int) -> list[int]:
     sizes = {size for size in _DENSE_SIZES if size <= largest and (size <= dense_until or size.bit_count() == 1)}
     sizes.add(min(sequences, largest))  # a full batch must not fall between two graphs
     for size in _LEAST_MISSED:
-        if len(sizes) > _MOST_GRAPHS and size != sequences:
+        if len(sizes) > _MAX_GRAPHS and size != sequences:
             sizes.remove(size)
     return sorted(sizes)

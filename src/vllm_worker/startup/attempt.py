@@ -1,15 +1,18 @@
 """What one attempt to start gives vLLM, as a pure function of the plan and the precautions."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from vllm_worker.config.flags import Options, parse_option, to_arguments
 from vllm_worker.config.schema import Schema
 from vllm_worker.diagnosis.remedies import CurrentSettings
 from vllm_worker.engine import protocol
+from vllm_worker.plan import start_mode
 from vllm_worker.plan.engine_checks import takes_fp8_cache
 from vllm_worker.plan.memory import batch_limits
 from vllm_worker.plan.setup import Parallel
+from vllm_worker.startup.kernel_orders import order_for
 from vllm_worker.startup.precautions import MeasuredCache, Precautions
 from vllm_worker.startup.prepared import Prepared
 
@@ -40,13 +43,17 @@ def plan_attempt(
 ) -> Attempt:
     """`first` describes the first engine that served here. `stored_kv_bytes` is what an earlier worker measured."""
     deployment = prepared.deployment
+    features = precautions.features(deployment.settings.features)
+    withdrawn = set(precautions.withdrawn)
+    if _needs_the_compiler_without(features, prepared):
+        withdrawn.add("compilation_config")
     taken_back: Options = {}
-    for choice in sorted(precautions.withdrawn):
+    for choice in sorted(withdrawn):
         taken_back |= prepared.fallbacks.get(choice, {})
     options = {name: value for name, value in (prepared.options | taken_back).items() if value is not None}
 
     cured_options, cured_variables = _split(precautions.cures, prepared.setup.schema)
-    options |= cured_options
+    options = _with_cures(options, cured_options)
     batch = batch_limits(options, prepared.setup.hardware)
     for_memory = precautions.changes(options, batch, _measured(prepared, first))
     if "max_num_batched_tokens" in cured_options:  # the model needs that many. A cure's other numbers are maximums
@@ -58,12 +65,17 @@ def plan_attempt(
         given["kv_cache_memory_bytes"] = stored_kv_bytes
     spec = protocol.Spec(
         arguments=[*to_arguments(given, prepared.setup.schema), *deployment.raw_arguments],
-        env={**(cache_variables or {}), **_variables(prepared, is_first=first is None)},
-        features=list(precautions.features(deployment.settings.features)),
+        env={**(cache_variables or {}), **_variables(prepared, options, is_first=first is None)},
+        features=list(features),
     )
     safer = cured_options | for_memory
     settings = _current_settings(prepared, options, safer, cured_variables)
     return Attempt(spec, settings, taken_back, safer, cured_variables)
+
+
+def _needs_the_compiler_without(features: tuple[str, ...], prepared: Prepared) -> bool:
+    is_fast = start_mode.is_fast(prepared.setup, prepared.options)
+    return is_fast and start_mode.rests_on_fused_norm(prepared.setup) and "fused_norm" not in features
 
 
 def _split(cures: tuple[dict[str, str], ...], schema: Schema) -> tuple[Options, dict[str, str]]:
@@ -80,6 +92,13 @@ def _split(cures: tuple[dict[str, str], ...], schema: Schema) -> tuple[Options, 
     return options, variables
 
 
+def _with_cures(options: Options, cured: Options) -> Options:
+    """A cure that changes how vLLM compiles leaves the plan's graphs as they are."""
+    if "compilation_config" not in cured:
+        return options | cured
+    return options | cured | {"compilation_config": options.get("compilation_config", {}) | cured["compilation_config"]}
+
+
 def _measured(prepared: Prepared, first: protocol.Facts | None) -> MeasuredCache | None:
     if not (first and first.kv_bytes and first.kv_tokens) or "num_gpu_blocks_override" in prepared.options:
         return None
@@ -90,9 +109,9 @@ def _measured(prepared: Prepared, first: protocol.Facts | None) -> MeasuredCache
     return MeasuredCache(first.kv_bytes, int(share * first.kv_bytes), prepared.setup.hardware.total_bytes)
 
 
-def _variables(prepared: Prepared, *, is_first: bool) -> dict[str, str]:
+def _variables(prepared: Prepared, options: Options, *, is_first: bool) -> dict[str, str]:
     settings = prepared.deployment.settings
-    shape = prepared.setup.metadata.checkpoint.shape
+    setup = prepared.setup
     env = {
         protocol.MAX_PROMPTS_VARIABLE: str(settings.max_prompts),
         protocol.GRAMMAR_MS_VARIABLE: str(settings.max_grammar_ms_per_token),
@@ -100,8 +119,12 @@ def _variables(prepared: Prepared, *, is_first: bool) -> dict[str, str]:
     }
     if "VLLM_MAX_IMAGE_PIXELS" not in prepared.deployment.env:  # for frames and files, which the worker does not see
         env["VLLM_MAX_IMAGE_PIXELS"] = str(settings.max_request_pixels)
-    if is_first and shape and shape.caches:
-        env[protocol.KERNELS_VARIABLE] = f"{prepared.setup.hardware.architecture},{shape.vocab}"
+    order = order_for(setup.metadata.checkpoint, setup.hardware.architecture, Parallel.of(options).tensor)
+    if is_first and order:
+        env[protocol.KERNELS_VARIABLE] = json.dumps(asdict(order))
+    wants_graphs = start_mode.is_fast(setup, options) and not options.get("enforce_eager")
+    if wants_graphs and protocol.BREAKABLE_GRAPHS_VARIABLE not in prepared.deployment.env:
+        env[protocol.BREAKABLE_GRAPHS_VARIABLE] = "1"
     if settings.lora_sources:
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     return env
@@ -127,4 +150,5 @@ def _current_settings(
         takes_fp8_cache=takes_fp8_cache(prepared.setup),
         variables=variables | cured_variables,
         set_by_the_user=frozenset((*variables, *users_options)),
+        fuses_all_reduce=start_mode.fuses_all_reduce(prepared.setup, options),
     )

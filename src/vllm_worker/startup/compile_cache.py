@@ -23,6 +23,7 @@ from vllm_worker.engine.installation import cache_home
 from vllm_worker.engine.protocol import is_portable
 from vllm_worker.logs import log
 from vllm_worker.plan.setup import Setup, StoredCache
+from vllm_worker.plan.start_mode import as_released, is_fast
 from vllm_worker.plan.verdict import make_plan
 from vllm_worker.startup.prepared import Prepared
 from vllm_worker.units import MIB
@@ -132,6 +133,8 @@ class CompileCache:
             prepared.deployment.raw_arguments,
             sorted(pair for pair in prepared.deployment.env.items() if _BEARS_ON_MEMORY.fullmatch(pair[0])),
         ]
+        if is_fast(prepared.setup, options):  # version 0.3 stored a size beside fewer graphs
+            circumstances.append(options["compilation_config"])
         return self.root / _KV_SIZES / hashlib.sha256(json.dumps(circumstances).encode()).hexdigest()[:16]
 
     def restore(self, registry_cache: Path) -> None:
@@ -218,7 +221,7 @@ def cache_of_plan(deployment: Deployment, setup: Setup, options: Options) -> Com
         volume=deployment.settings.base_path,
         gpu=setup.hardware.name,
         version=setup.schema.version,
-        options={name: value for name, value in options.items() if name not in chosen},
+        options={name: value for name, value in as_released(setup, options).items() if name not in chosen},
         baked_dir=deployment.settings.baked_model_dir,
     )
 
@@ -229,7 +232,7 @@ def with_stored_cache(deployment: Deployment, setup: Setup, paths: Options) -> S
         return setup
     if "VLLM_CACHE_ROOT" in deployment.env:  # the user's own, of whose plans nothing is known
         is_filled = Path(deployment.env["VLLM_CACHE_ROOT"], _COMPILED[0]).is_dir()
-        if is_filled or setup.start_mode == "throughput":
+        if is_filled:
             return replace(setup, stored_cache=StoredCache.WITH_VLLMS_GRAPHS)
         return setup
     for kind in StoredCache:

@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from vllm_worker.plan.setup import Setup
+from vllm_worker.startup.kernel_orders import image_has_linear_attention
+
 Source = Literal["hub", "cached", "volume"]
 
 VOLUME_USD_PER_GB = 0.07  # a month
@@ -20,6 +23,9 @@ _IMPORTS_S = 26
 _TRANSFER_GB_S = {"hub": 0.75, "volume": 0.6, "cached": math.inf}
 _LOADING_GB_S = 2
 _WARM_UP_S = 10
+_TUNING_EXPERTS_S = 20
+_LINEAR_ATTENTION_S = 180  # its kernels are built and tuned
+_TUNING_LINEAR_ATTENTION_S = 30  # where the image has them built
 _COMPILING_S = 45
 _LOADING_COMPILED_S = 13
 
@@ -44,6 +50,7 @@ class Deployed:
     request_s: float
     model_gb: float
     compiles: bool
+    warm_up_s: float = _WARM_UP_S
 
 
 @dataclass(frozen=True)
@@ -54,11 +61,24 @@ class Month:
     share_waiting_for_a_start: float  # a full one, not a resume by FlashBoot
 
 
-def start_s(model_gb: float, source: Source, *, compiles: bool) -> float:
+def warm_up_s(setup: Setup) -> float:
+    """Returns the time from the loaded weights to the first job, but for compiling."""
+    checkpoint = setup.metadata.checkpoint
+    shape = checkpoint.shape
+    seconds = _WARM_UP_S
+    if shape and shape.experts:
+        seconds += _TUNING_EXPERTS_S
+    if shape and any(layers.kind == "state" for layers in shape.caches):
+        is_prebuilt = image_has_linear_attention(checkpoint, setup.hardware.architecture)
+        seconds += _TUNING_LINEAR_ATTENTION_S if is_prebuilt else _LINEAR_ATTENTION_S
+    return seconds
+
+
+def start_s(model_gb: float, source: Source, *, compiles: bool, warm_up_s: float = _WARM_UP_S) -> float:
     """The weights arrive during the imports. Only a volume keeps what an earlier worker has compiled."""
     arrival_s = max(_IMPORTS_S, model_gb / _TRANSFER_GB_S[source])
     compiling_s = _LOADING_COMPILED_S if source == "volume" else _COMPILING_S
-    return _CONTAINER_S + arrival_s + model_gb / _LOADING_GB_S + _WARM_UP_S + (compiling_s if compiles else 0)
+    return _CONTAINER_S + arrival_s + model_gb / _LOADING_GB_S + warm_up_s + (compiling_s if compiles else 0)
 
 
 def shares(requests_per_s: float, kept_up_s: float, full_start_s: float, hits: float) -> tuple[float, float]:
@@ -84,7 +104,7 @@ def month(usage: Usage, deployed: Deployed) -> Month:
     kept_up_s = deployed.request_s + usage.idle_timeout_s
     sleeping_workers = max(0, deployed.workers - usage.active_workers)
     storage_usd = VOLUME_USD_PER_GB * volume_gb(deployed.model_gb) if usage.source == "volume" else 0
-    usual_start_s = start_s(deployed.model_gb, usage.source, compiles=deployed.compiles)
+    usual_start_s = start_s(deployed.model_gb, usage.source, compiles=deployed.compiles, warm_up_s=deployed.warm_up_s)
     fewest_hits, most_hits = FLASHBOOT_HITS if usage.has_flashboot else (0, 0)
     usual_hits = (fewest_hits + most_hits) / 2
 

@@ -69,6 +69,8 @@ def _variables(requirements: Requirements, offer: Offer) -> Variables:
     chosen = {"RUNPOD_INIT_TIMEOUT": str(100 * math.ceil(start_s / 100))}
     if offer.workers > 1 or offer.share.users > _jobs_taken_unasked(offer):  # each takes its share, and no other's
         chosen["MAX_CONCURRENCY"] = str(offer.share.users)
+    if offer.setup.never_stops:  # a worker cannot tell that it is an active one
+        chosen["START_MODE"] = "throughput"
     if deployment.settings.worker_mode == "http":
         chosen |= dict.fromkeys(("PORT", "PORT_HEALTH"), str(HTTP_PORT))
     return dict(sorted((chosen | given | requirements.unread_settings).items()))

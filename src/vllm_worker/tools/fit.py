@@ -17,11 +17,11 @@ from vllm_worker.plan.engine_checks import has_a_draft_head, takes_fp8_cache
 from vllm_worker.plan.quantization import precision
 from vllm_worker.plan.setup import Setup
 from vllm_worker.plan.start_mode import choose_start
+from vllm_worker.plan.variants import task_of
 from vllm_worker.tools import changes, endpoint_file, offers
 from vllm_worker.tools.endpoint import endpoint_name, image_reference
 from vllm_worker.tools.planning import Requirements, read_requirements
 from vllm_worker.tools.ranking import READING_FIRST_TOKEN_S, READING_TOKENS_PER_S, Offer, best_of
-from vllm_worker.tools.speed import task_of
 from vllm_worker.tools.variables import with_local_files
 
 _WORTH_SAYING = 0.85  # of the price, or of the time per token
@@ -65,7 +65,11 @@ def draft_head_hint(offer: Offer) -> str | None:
     if offer.share.users > _MOST_USERS_FOR_A_DRAFT:
         return "The model has a draft head (MTP), which helps little with this many users on a worker."
     setting = as_variables({"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}})
-    return f"The model's own draft head (MTP) should speed up each user's answer at this load: {setting}"
+    return (
+        f"The model's own draft head (MTP) may speed up each user's answer at this load: {setting}\n"
+        "It can also halve the speed, above all on several cards or with more draft tokens. "
+        "To find out, run vllm-worker smoke --full with it and without."
+    )
 
 
 def run(args: Namespace) -> int:

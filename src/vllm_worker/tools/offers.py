@@ -10,10 +10,11 @@ from rich.table import Table
 
 from vllm_worker.logs import redact
 from vllm_worker.plan import report
+from vllm_worker.plan.variants import task_of
 from vllm_worker.tools import bill
 from vllm_worker.tools.endpoint import Endpoint, in_the_consoles_words
 from vllm_worker.tools.ranking import UNESTIMATED_REQUEST_S, Offer
-from vllm_worker.tools.speed import RANGE_FACTOR, task_of
+from vllm_worker.tools.speed import RANGE_FACTOR
 from vllm_worker.tools.variables import masked
 
 _WIDTH = 80

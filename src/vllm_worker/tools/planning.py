@@ -143,7 +143,7 @@ def read_requirements(args: Namespace, environ: Mapping[str, str]) -> Requiremen
 
     count = args.gpus or Parallel.of(deployment.options).gpus
     setup = Setup.of(deployment, metadata, (named or pools[0]).hardware(count), schema)
-    setup = replace(setup, is_serverless=True)
+    setup = replace(setup, is_serverless=True, never_stops=bool(args.min_workers))
     return Requirements(
         deployment,
         setup,

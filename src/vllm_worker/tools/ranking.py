@@ -11,9 +11,10 @@ from vllm_worker.plan.advice import CLOSE_PRICE, is_comfortable
 from vllm_worker.plan.hardware import GPU_COUNTS, Pool
 from vllm_worker.plan.setup import Setup
 from vllm_worker.plan.start_mode import choose_start
+from vllm_worker.plan.variants import task_of
 from vllm_worker.plan.verdict import Plan, make_plan
 from vllm_worker.tools import bill
-from vllm_worker.tools.speed import Load, Speed, estimate_speed, requests_at_once, requests_held, task_of
+from vllm_worker.tools.speed import Load, Speed, estimate_speed, requests_at_once, requests_held
 
 READING_TOKENS_PER_S = 15
 READING_FIRST_TOKEN_S = 10
@@ -115,7 +116,7 @@ class Offer:
         busy = next((n for n in range(1, self.workers) if self._under_way(n) <= self.share.users), self.workers)
         request_s = self._request_s(self._under_way(busy))
         compiles = choose_start(self.setup, self.plan.options).compiles
-        return bill.Deployed(busy, usd_per_hour, request_s, self.model_gb, compiles)
+        return bill.Deployed(busy, usd_per_hour, request_s, self.model_gb, compiles, bill.warm_up_s(self.setup))
 
     @property
     def month(self) -> bill.Month | None:

@@ -1,23 +1,20 @@
 """How fast a worker serves a load, from what each step reads, computes and sends. docs/internals/ has the evidence."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 from vllm_worker.model.shape import Shape
 from vllm_worker.plan.hardware import Rates
 from vllm_worker.plan.memory import batch_limits
 from vllm_worker.plan.quantization import precision
 from vllm_worker.plan.setup import Parallel, Setup
+from vllm_worker.plan.variants import task_of
 from vllm_worker.plan.verdict import Plan
 
 RANGE_FACTOR = 1.35  # to either side of an estimate
 _FP8_CAPABILITY = 8.9
 _FP4_CAPABILITY = 10.0
 _NVLINK_GB_S = 100  # no PCIe slot is as fast
-_OF_SPEECH = re.compile(r"Whisper|ASR|Asr")
-_OF_POOLING = re.compile(r"(Classification|Embedding|EmbeddingModel|RewardModel|ForRanking)$")
 
 
 @dataclass(frozen=True)
@@ -64,20 +61,6 @@ class Constants:
 
 
 FITTED = Constants()
-
-
-def task_of(setup: Setup) -> Literal["text", "pooling", "speech"]:
-    """Pooling is vLLM's word for embeddings, scores and classes. The rules are those of its `--runner auto`."""
-    checkpoint = setup.metadata.checkpoint
-    options = setup.options
-    architecture = "".join(checkpoint.architectures[:1])
-    if options.get("runner") == "pooling" or options.get("convert") in ("embed", "classify"):
-        return "pooling"
-    if _OF_SPEECH.search(architecture):
-        return "speech"
-    is_encoder = checkpoint.shape is not None and not checkpoint.shape.caches
-    pools_by_itself = setup.metadata.is_sentence_transformer or is_encoder or _OF_POOLING.search(architecture)
-    return "pooling" if pools_by_itself and options.get("runner") != "generate" else "text"
 
 
 def requests_held(plan: Plan, load: Load) -> int | None:
