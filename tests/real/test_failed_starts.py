@@ -46,6 +46,7 @@ def test_known_causes_are_cured_one_after_the_other_and_the_cures_are_shown(one_
         assert report.returncode == 0, report.stdout
         for words in ("ok     long_streams", "ok     cancel", "imports", "KV cache", "resume", "VLLM_USE_DEEP_GEMM=0"):
             assert words in report.stdout
+        assert re.search(r"One user: \d+ tokens a second; fit has no estimate for the device CPU", report.stdout)
 
 
 def test_a_start_that_stands_still_names_its_phase_and_tells_one_job(one_layer):

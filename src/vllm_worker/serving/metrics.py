@@ -3,16 +3,19 @@
 from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from vllm_worker.config.features import FEATURES
 from vllm_worker.config.flags import as_text
 from vllm_worker.engine.engine import Engine
 from vllm_worker.failures import CODES, Fault
+from vllm_worker.plan.setup import SIZE_OPTIONS
 from vllm_worker.serving.worker import Worker
 from vllm_worker.supervision.supervisor import State
 from vllm_worker.units import GIB
+
+_OPTIONS_FOR_SPEED = (*SIZE_OPTIONS, "quantization", "dtype", "kv_cache_dtype", "cpu_offload_gb")
 
 
 class Metrics(Collector):
@@ -55,11 +58,18 @@ class Metrics(Collector):
             yield from _of_the_start(supervisor.engine)
 
 
+def _deployment_of(engine: Engine) -> dict[str, str]:
+    """`smoke --full` plans the same model on the same cards from these."""
+    settings = {name: as_text(engine.options[name]) for name in _OPTIONS_FOR_SPEED if name in engine.options}
+    return {"model_name": engine.deployment.model.name, "gpu": engine.gpu} | settings
+
+
 def _of_the_start(engine: Engine) -> Iterator[Metric]:
     changes = GaugeMetricFamily("vllm_worker_changed_setting", "Set after a failure", labels=["variable", "value"])
     for name, value in engine.report.changes.items():
         changes.add_metric([name.upper(), as_text(value)], 1)
     yield changes
+    yield InfoMetricFamily("vllm_worker_deployment", "What decides its speed", _deployment_of(engine))
     lost_tokens = engine.report.lost_context_tokens
     yield GaugeMetricFamily("vllm_worker_context_tokens", "The longest request", engine.facts.max_model_len)
     yield GaugeMetricFamily("vllm_worker_lost_context_tokens", "Less than planned, after a failure", lost_tokens)

@@ -1,6 +1,7 @@
 """The further checks of `vllm-worker smoke --full`: what only a real endpoint can show."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from vllm_worker.jobs import routes, sse
+from vllm_worker.tools.expected_speed import expected_speed
+from vllm_worker.tools.speed import Load
 from vllm_worker.units import gib
 
 STREAMS = 30
@@ -18,6 +21,8 @@ _TOKENS = 512
 _MOST_TOKENS_TO_CANCEL = 8000  # which is what a cancel that does not work costs
 _LOOKS_FOR_AN_IDLE_ENGINE = 20
 _COUNTING = {"prompt": "1, 2, 3,", "ignore_eos": True, "stream": True}
+_STORY = {"prompt": "A short history of the bicycle:", "seed": 0, "ignore_eos": True, "stream": True}
+_STORY_TOKENS = 8
 
 Samples = dict[str, list[Sample]]
 
@@ -53,6 +58,23 @@ class FirstDay:
         flaws = [flaw for flaw in await asyncio.gather(*(flaw_of_one() for _ in range(STREAMS))) if flaw]
         if flaws:
             raise CheckError(f"{len(flaws)} of {STREAMS} streams are not whole; the first {flaws[0]}")
+
+    async def speed(self) -> None:
+        """One user alone. The text is prose, as counting would flatter speculation."""
+        load = Load(input_tokens=_STORY_TOKENS, output_tokens=await self._tokens_that_fit(_TOKENS))
+        body = _STORY | {"max_tokens": load.output_tokens, "return_token_ids": True}
+        arrivals = []
+        parser = sse.Parser()
+        async with self.session.post(f"{self.url}/openai{routes.COMPLETIONS}", json=body) as response:
+            expect(response.ok, f"HTTP {response.status}")
+            async for content in response.content.iter_any():
+                arrivals.append((time.monotonic(), _count_tokens(parser.feed(content))))
+
+        reported = (await self._metrics())["vllm_worker_deployment_info"]
+        estimate = await asyncio.to_thread(expected_speed, reported[0].labels if reported else {}, load)
+        rate = tokens_per_s(arrivals)
+        measured = f"{rate:.0f} tokens a second" if rate else "not measured, as the whole stream came at once"
+        print(f"       One user: {measured}; {estimate}")
 
     async def cancel(self) -> None:
         """Several choices make the job last, even on a fast engine."""
@@ -91,9 +113,23 @@ class FirstDay:
         return defaultdict(list, {family.name: family.samples for family in text_string_to_metric_families(text)})
 
 
+def _count_tokens(events: list[sse.Event]) -> int:
+    return sum(len(choice.get("token_ids") or ()) for event in events for choice in event.choices)
+
+
+def tokens_per_s(arrivals: list[tuple[float, int]]) -> float | None:
+    """Takes the time and the tokens of each piece of a stream. The wait for the first piece does not count."""
+    with_tokens = [(at_s, tokens) for at_s, tokens in arrivals if tokens]
+    if len(with_tokens) < 2:
+        return None
+    (first_s, _), *later = with_tokens
+    last_s = later[-1][0]
+    return sum(tokens for _, tokens in later) / (last_s - first_s)
+
+
 def flaw_of(events: list[sse.Event], tokens: int) -> str | None:
     """It counts the tokens that came, as the stream's own usage would not show a hole."""
-    came = sum(len(choice.get("token_ids") or ()) for event in events for choice in event.choices)
+    came = _count_tokens(events)
     if came != tokens:
         return f"has {came} of {tokens} tokens"
     return None if events[-1].data is None else "does not end with [DONE]"

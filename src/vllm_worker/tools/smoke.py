@@ -146,7 +146,7 @@ class _Endpoint:
             yield self.openai_stream
         if is_full:
             first_day = FirstDay(self._session, self._url, self._call, self._run if self.has_queue else None)
-            yield from (first_day.long_streams, first_day.cancel) if self.sample is TEXT else ()
+            yield from (first_day.speed, first_day.long_streams, first_day.cancel) if self.sample is TEXT else ()
             yield first_day.report
 
     async def reachable(self) -> None:
