@@ -45,6 +45,7 @@ def setup(tmp_path):
         ({"config": families.GEMMA4.config(60)}, "throughput", "times the kernels"),
         ({"config": families.BERT.config(12)}, "throughput", "times the kernels"),
         ({"config": LLAMA3_8B | {"architectures": ["OlmoForCausalLM"]}}, "throughput", "nobody has measured"),
+        ({"config": QWEN35 | {"quantization_config": "none"}}, "fast", "serverless"),
         ({"card": "B200"}, "throughput", "nobody has measured"),
         ({"vllm": "0.33.0"}, "throughput", "nobody has measured"),
         ({"QUANTIZATION": "fp8"}, "throughput", "nobody has measured"),

@@ -106,6 +106,7 @@ def test_without_the_fused_norm_a_model_that_needs_it_compiles(prepare, family, 
         ({"capability": 9.0}, {"fuse_allreduce_rms": False}),
         ({"capability": 9.0, "START_MODE": "fast"}, None),
         ({"capability": 9.0, "COMPILATION_CONFIG": '{"mode": 3}'}, None),
+        ({"capability": 9.0, "COMPILATION_CONFIG": '{"pass_config": null}'}, None),
         ({"capability": 8.6}, None),
     ],
 )

@@ -125,7 +125,7 @@ def quantized_weights(shape: Shape | None, parameters: int, bits: int, *, guesse
 
 
 def read_quantization(config: Config, source: Source) -> Quantization | None:
-    stated = _stated_quantization(config) or read_json(source, "hf_quant_config.json")
+    stated = stated_quantization(config) or read_json(source, "hf_quant_config.json")
     if not stated:
         # Early AWQ and GPTQ repos say so only in a file of their own.
         for method, name in (("awq", "quant_config.json"), ("gptq", "quantize_config.json")):
@@ -147,7 +147,7 @@ def read_quantization(config: Config, source: Source) -> Quantization | None:
     return Quantization(method, _bits(stated), fp8_kv) if method else None
 
 
-def _stated_quantization(config: Config) -> Config:
+def stated_quantization(config: Config) -> Config:
     for part in (config, text_config(config)):
         for key in ("quantization_config", "compression_config"):
             if part.get(key) and isinstance(part[key], dict):

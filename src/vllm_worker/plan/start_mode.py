@@ -86,8 +86,9 @@ def fuses_all_reduce(setup: Setup, options: Options) -> bool:
     """Says whether vLLM does so with these options."""
     config = options.get("compilation_config", {})
     compiles = config.get("mode") != NO_COMPILER and not options.get("enforce_eager")
-    is_on = config.get("pass_config", {}).get("fuse_allreduce_rms", True)
-    return compiles and is_on and _can_fuse_all_reduce(setup, options)
+    passes = config.get("pass_config")
+    is_off = isinstance(passes, dict) and passes.get("fuse_allreduce_rms") is False
+    return compiles and not is_off and _can_fuse_all_reduce(setup, options)
 
 
 def compilation_config(setup: Setup, options: Options) -> Options | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from vllm_worker.model.checkpoint import stated_quantization
 from vllm_worker.model.shape import text_config
 from vllm_worker.plan.setup import Setup
 
@@ -64,7 +65,7 @@ def _quantization(setup: Setup) -> list[str]:
         method = setup.options.get("quantization")
         return [f"{method} at load"] if method else []
 
-    stated = checkpoint.config.get("quantization_config") or {}
+    stated = stated_quantization(checkpoint.config)
     words = [stored.method, stored.bits, stated.get("format")]
     if stated.get("weight_block_size"):
         words.append("in blocks")
