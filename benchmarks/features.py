@@ -1,91 +1,107 @@
-"""What each feature buys: the start on a null 4090, and jobs a second on the CPU, with each one off in turn.
+"""What each feature buys of a start, or of the rate of streams.
+
+The machine's speed drifts by more than most effects. So each start without a feature lies between two with it, and is
+compared with their mean. A row that changes nothing shows the noise that is left.
 
 .venv/bin/python -m benchmarks.features
 """
 
 import argparse
 import contextlib
-import shlex
-import shutil
+import statistics
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 
 import uvloop
 
-from benchmarks import compare, rig, storage
+from benchmarks import compare, rig
 from benchmarks.cuda_start import on_null_gpu, seconds_to_first_poll
-from tests.support import CPU_FEATURES, CUDA_FEATURES
-from tests.support.endpoint import in_thread, serving
 
-DOWNLOAD_MB_S = 200
-FIRST, DOWNLOAD, SECOND = "First worker, s", "With 4.3 GB to download, s", "Second on a volume, s"
-ON_THE_CPU, SHORT, STREAMS = "CPU start, s", "8-token jobs a second", "128-token streams a second"
+CHANGES = ("all", "-prebuilt_kernels", "-fork", "-cuda_start", "none")
 
 
-def contestants(features, other):
-    """By the name of its row, a command and its setting."""
-    choices = ["all", *(f"-{name}" for name in features), "none"]
-    found = {choice: (rig.OUR_WORKER, {"ENGINE_FEATURES": choice}) for choice in choices}
-    return found | ({"other": (shlex.split(other), {})} if other else {})
+async def extra_seconds(start, changes, rounds):
+    """Gives what each change adds to a start in each round, and under None the starts with all features."""
+    extra_s = defaultdict(list)
+    before_s = await start("all")
+    for _ in range(rounds):
+        for change in changes:
+            changed_s = await start(change)
+            after_s = await start("all")
+            extra_s[change].append(changed_s - statistics.mean([before_s, after_s]))
+            extra_s[None].append(after_s)
+            print(f"{change}: {changed_s:.1f} s, between {before_s:.1f} and {after_s:.1f}", flush=True)
+            before_s = after_s
+    return extra_s
 
 
-async def measure_starts(args, scratch, note):
-    env = on_null_gpu(scratch) | {"MODEL_NAME": str(rig.model_folder(rig.SMOLLM2)), "START_MODE": "fast"}
+async def cuda_starts(args, scratch):
+    env = on_null_gpu(scratch) | {"MODEL_NAME": str(rig.model_folder(rig.SMOLLM2))}
+
+    async def start(features):
+        return await seconds_to_first_poll(rig.OUR_WORKER, env | {"ENGINE_FEATURES": features})
+
+    return await extra_seconds(start, args.changes or CHANGES, args.rounds)
+
+
+async def starts_on_a_volume(args, scratch):
     volume = scratch / "volume"
     volume.mkdir()
-    on_volume = env | {"BASE_PATH": str(volume)}
-    await seconds_to_first_poll(rig.OUR_WORKER, on_volume, until=lambda: any(volume.rglob("*.zip")))
-    storage.write_model(scratch / "large")
-    with in_thread(serving(storage.SlowHub(scratch / "large", DOWNLOAD_MB_S * 1e6).handle)) as url:
-        hub = {"MODEL_NAME": "org/model", "HF_ENDPOINT": url, "HF_HUB_OFFLINE": None, "NULL_GPU_READS_WEIGHTS": "1"}
-        for _ in range(args.rounds):
-            for row, (command, setting) in contestants(CUDA_FEATURES, args.other).items():
-                note(row, FIRST, await seconds_to_first_poll(command, env | setting))
-            for row in ("all", "-kv_size"):
-                note(row, SECOND, await seconds_to_first_poll(rig.OUR_WORKER, on_volume | {"ENGINE_FEATURES": row}))
-            for row in ("all", "-early_setup"):
-                downloading = env | hub | {"ENGINE_FEATURES": row, "HF_HUB_CACHE": str(scratch / "hub")}
-                note(row, DOWNLOAD, await seconds_to_first_poll(rig.OUR_WORKER, downloading))
-                shutil.rmtree(scratch / "hub")
+    env = on_null_gpu(scratch) | {"MODEL_NAME": str(rig.model_folder(rig.SMOLLM2)), "BASE_PATH": str(volume)}
+    await seconds_to_first_poll(rig.OUR_WORKER, env, until=lambda: any(volume.rglob("*.zip")))
+
+    async def start(features):
+        return await seconds_to_first_poll(rig.OUR_WORKER, env | {"ENGINE_FEATURES": features})
+
+    return await extra_seconds(start, args.changes or ["-kv_size"], args.rounds)
 
 
-async def measure_serving(args, scratch, note):
-    """All stay up and take turns, as the machine's speed drifts."""
+async def cpu_starts(args, scratch):
     model = rig.one_layer_model(scratch / "small")
+
+    async def start(features):
+        async with compare.worker(rig.OUR_WORKER, model | {"ENGINE_FEATURES": features}, verbose=False) as worker:
+            return worker.ready_after_s
+
+    return await extra_seconds(start, args.changes or ["-cpu_start"], args.rounds)
+
+
+async def stream_rates(scratch, turns):
+    """Both workers stay up and take turns."""
+    model = rig.one_layer_model(scratch / "small")
+    rates = defaultdict(list)
     async with contextlib.AsyncExitStack() as stack:
         workers = {}
-        for row, (command, setting) in contestants(CPU_FEATURES, args.other).items():
-            workers[row] = await stack.enter_async_context(compare.worker(command, model | setting, verbose=False))
-            note(row, ON_THE_CPU, workers[row].ready_after_s)
-        for _ in range(args.turns):
-            for column, measure in ((SHORT, compare.short_jobs), (STREAMS, compare.streams)):
-                for row, worker in workers.items():
-                    note(row, column, await measure(worker))
+        for features in ("all", "-pacing"):
+            worker = compare.worker(rig.OUR_WORKER, model | {"ENGINE_FEATURES": features}, verbose=False)
+            workers[features] = await stack.enter_async_context(worker)
+        for _ in range(turns):
+            for features, worker in workers.items():
+                rates[features].append(await compare.streams(worker))
+    return rates
+
+
+STARTS = {"cuda": cuda_starts, "volume": starts_on_a_volume, "cpu": cpu_starts}
 
 
 async def main(args, scratch):
-    figures = defaultdict(lambda: defaultdict(list))
-
-    def note(row, column, value):
-        print(f"{row}: {column} {value:.1f}", flush=True)
-        figures[row][column].append(value)
-
-    if args.only != "serving":
-        await measure_starts(args, scratch, note)
-    if args.only != "start":
-        await measure_serving(args, scratch, note)
-    columns = list(figures["all"])
-    print(f"| ENGINE_FEATURES | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
-    for row, cells in figures.items():
-        print(f"| `{row}` | " + " | ".join(rig.spread(cells[name]) if cells[name] else "" for name in columns) + " |")
+    for name, measure in STARTS.items():
+        if name in args.only:
+            extra_s = await measure(args, scratch)
+            print(f"{name}: with all features, a start takes {rig.spread(extra_s.pop(None))} s")
+            for change, values in extra_s.items():
+                print(f"| `{change}` | {rig.spread(values)} |")
+    if "streams" in args.only:
+        for features, rates in (await stream_rates(scratch, args.turns)).items():
+            print(f"{features}: {rig.spread(rates)} streams of 128 tokens a second")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--other", metavar="COMMAND", help="the command line of another worker, for a row of its own")
+    parser.add_argument("--only", nargs="+", choices=(*STARTS, "streams"), default=(*STARTS, "streams"))
+    parser.add_argument("--change", dest="changes", action="append", help="ENGINE_FEATURES, as in --change=-guards")
     parser.add_argument("--rounds", type=int, default=3, help="of the starts")
-    parser.add_argument("--turns", type=int, default=5, help="of each measure of serving")
-    parser.add_argument("--only", choices=("start", "serving"))
+    parser.add_argument("--turns", type=int, default=8, help="of the streams")
     with tempfile.TemporaryDirectory() as folder:
         uvloop.run(main(parser.parse_args(), Path(folder)))
