@@ -14,13 +14,17 @@ ENV ENGINE_PYTHON=python3 \
     PORT=80
 
 WORKDIR /app
-COPY pyproject.toml README.md LICENSE handler.py ./
-COPY builder/install.sh builder/bake.sh builder/requirements.txt builder/plugins.txt builder/
+# What seldom changes comes first, so that a later build finds it in the cache.
+COPY builder/packages.sh builder/requirements.txt builder/plugins.txt builder/
+RUN bash builder/packages.sh /opt/worker
+
+COPY pyproject.toml LICENSE ./
+COPY builder/install.sh builder/
 COPY src src
 RUN bash builder/install.sh /opt/worker && ln -s /opt/worker/bin/vllm-worker /usr/local/bin/
 
-# A kernel that is not reached in this time is built when a worker starts.
-ARG KERNEL_BUILD_SECONDS=600
+# RunPod gives a build 30 minutes. A kernel that is not reached in this time is built when a worker starts.
+ARG KERNEL_BUILD_SECONDS=420
 RUN vllm-worker build-kernels --seconds "$KERNEL_BUILD_SECONDS"
 
 ARG MODEL_NAME=""
@@ -31,11 +35,13 @@ ARG TOKENIZER_NAME=""
 ARG TOKENIZER_REVISION=""
 ARG GGUF_FILE=""
 ARG QUANTIZATION=""
+ARG FIT_CHECK=""
 ARG BASE_PATH=/runpod-volume
 ENV BASE_PATH=${BASE_PATH}
 # With builder/vllm-cache, if there is one.
 COPY builder builder
 RUN --mount=type=secret,id=HF_TOKEN bash builder/bake.sh /opt/worker /run/secrets/HF_TOKEN
+COPY handler.py ./
 
 # As in vLLM's own image, so that a relative path such as examples/template.jinja means the same.
 WORKDIR /vllm-workspace

@@ -22,6 +22,7 @@ from aiohttp import web
 from benchmarks import rig
 from tests.cuda import null_gpu
 from tests.cuda.conftest import ENGINE
+from vllm_worker.engine.installation import Installation
 
 OTHER = "The other worker"
 
@@ -35,6 +36,9 @@ def build_kernels(*flags, env=None):
 def on_null_gpu(scratch, vocabulary=49152):
     """With vLLM's defaults, and with the kernels that the image has for this card and model."""
     engine = {"ENGINE_PYTHON": str(ENGINE), "PATH": f"{ENGINE.parent}:{os.environ['PATH']}"}
+    installation = Installation(ENGINE)
+    if not installation.is_described:
+        installation.describe(fill_registry_cache=True)
     build_kernels("--vocabularies", str(vocabulary))
     unset = dict.fromkeys(("MAX_CONCURRENCY", "DTYPE", "ENFORCE_EAGER", "MAX_MODEL_LEN", "VLLM_CPU_KVCACHE_SPACE"))
     home = {"HOME": str(scratch / "home"), "TMPDIR": str(scratch / "home"), "XDG_CACHE_HOME": None}

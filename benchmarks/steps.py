@@ -29,7 +29,7 @@ from vllm_worker.config.flags import to_arguments
 from vllm_worker.engine import protocol
 from vllm_worker.engine.installation import LAUNCHER, Installation, engine_environment
 from vllm_worker.model.parts import find_parts
-from vllm_worker.plan import variants
+from vllm_worker.plan import start_mode, variants
 from vllm_worker.plan.hardware import find_hardware
 from vllm_worker.plan.setup import Setup
 from vllm_worker.plan.verdict import make_plan
@@ -112,7 +112,7 @@ class Rig:
         setup = Setup.of(deployment, find_parts(deployment, planning_only=True).metadata, self._hardware, self.schema)
         options = make_plan(setup).options | _SMALL_AND_QUICK | _RUNS_ON_THE_NULL_GPU
         options["model"] = variables["MODEL_NAME"]
-        sizes = {"cudagraph_capture_sizes": _GRAPH_SIZES}
+        sizes = start_mode.sizes_config(_GRAPH_SIZES, setup, options)
 
         fast_options = options | {"compilation_config": options.get("compilation_config", {}) | sizes}
         fast = self._measure(fast_options, FEATURES, {protocol.BREAKABLE_GRAPHS_VARIABLE: "1"})

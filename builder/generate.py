@@ -17,9 +17,9 @@ from vllm_worker.plan.setup import Setup
 from vllm_worker.units import GIB
 
 ROOT = Path(__file__).parents[1]
-# RunPod matches a host's version exactly, so each later one that is known must be listed too.
-_TENTHS = [round(10 * float(image.cuda)) for image in (images.DEFAULT, images.NEXT)]
-CUDA_VERSIONS = [f"{tenths / 10:.1f}" for tenths in range(min(_TENTHS), max(_TENTHS) + 1)]
+# RunPod matches a host's version exactly, and its drivers move on. So the list runs to the last of this major version.
+_MAJOR, _MINOR = map(int, images.DEFAULT.cuda.split("."))
+CUDA_VERSIONS = [f"{_MAJOR}.{minor}" for minor in range(_MINOR, 10)]
 
 
 def _text(name: str, description: str | None = None) -> dict[str, Any]:
@@ -145,9 +145,15 @@ def settings_page() -> str:
     return re.sub(r"(?s)(<!-- generated.*?-->\n).*(<!-- end -->)", lambda m: m[1] + "\n".join([*rows, m[2]]), page)
 
 
+def tests_json() -> str:
+    text = (ROOT / ".runpod/tests.json").read_text()
+    return re.sub(r'(?<="allowedCudaVersions": )\[.*\]', json.dumps(CUDA_VERSIONS), text)
+
+
 def generated() -> dict[Path, str]:
     return {
         ROOT / ".runpod/hub.json": hub_json(),
+        ROOT / ".runpod/tests.json": tests_json(),
         ROOT / "docs/settings.md": settings_page(),
     }
 

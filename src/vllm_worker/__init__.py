@@ -4,6 +4,6 @@ import sys
 
 from vllm_worker.compat import OldNames
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 sys.meta_path.append(OldNames())

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 
-from vllm_worker import __version__
+from vllm_worker import __version__, lifetime
 
 _FUNCTIONS = {
     "fit": "fit:run",
@@ -64,7 +64,9 @@ def make_parser() -> argparse.ArgumentParser:
     http.add_argument("--host", help="default: HTTP_HOST, else 127.0.0.1")
     http.add_argument("--port", type=_port, help="default: PORT, else 8000")
 
-    serve = add("serve", "Run the worker as the image does; handler.py is this command.")
+    serve = add(
+        "serve", "Run the worker as the image does; handler.py is this command. It takes flags of vllm serve too."
+    )
     serve.add_argument("--test_input", "--test-input", metavar="JSON", help="run one job, print its result and exit")
 
     install = add("install-engine", "Make the environment that holds vLLM.")
@@ -165,7 +167,13 @@ def _port(text: str) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser().parse_args(argv)
+    parser = make_parser()
+    args, others = parser.parse_known_args(argv)
+    if others and args.command != "serve":
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    args.start_command = others
+    if os.getpid() == 1:
+        lifetime.leave_an_init_behind()
 
     from vllm_worker import logs
     from vllm_worker.failures import Failure

@@ -133,3 +133,11 @@ def test_an_architecture_from_a_plugin_that_came_after_the_install_is_served(one
         assert endpoint.failure(STREAM)["code"] == "unsupported_model"
     with deployed(env | {"PYTHONPATH": str(tmp_path)}) as endpoint:
         assert endpoint.output(STREAM)["usage"]["output"] == 8
+
+
+def test_a_name_that_the_plain_core_needs_is_named_when_vllm_lacks_it(one_layer, tmp_path):
+    env = one_layer | renamed(CPU_ENGINE, tmp_path, "build_and_serve") | {"ENGINE_FEATURES": "none"}
+    with deployed(env) as endpoint:
+        failure = endpoint.failure(STREAM)
+    assert "build_and_serve" in failure["message"]
+    assert "build the image on vllm" in failure["fix"].lower()

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from builder.images import unpack_source
+from builder.vllm_source import unpack_source
 from tests.support.processes import run
 from vllm_worker.engine.installation import Installation, default_venv
 

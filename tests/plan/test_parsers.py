@@ -96,3 +96,12 @@ def test_a_stated_parser_that_contradicts_the_files_stays_with_a_warning(tmp_pat
     plan = make_plan(setup_for(tmp_path, TINY, 1, card(24), schema, TOOL_CALL_PARSER=stated))
     assert plan.options["tool_call_parser"] == stated
     assert any("call for qwen3_coder" in note for note in plan.notes) == is_warned_of
+
+
+def test_a_parser_that_is_newer_than_the_rules_is_taken_from_vllms_recipe(tmp_path):
+    newer = {name: found for name, found in images.NEXT.parsers.items() if set(found) - parsers.known_parsers()}
+    assert any(name.startswith("Qwen4") for name in newer)
+    write_files(tmp_path, {"chat_template.jinja": (XML_CALLS + THINKS_UNLESS_OFF).encode()})
+    for architecture, expected in newer.items():
+        metadata = setup_for(tmp_path, TINY | {"architectures": [architecture]}, 1, card(24)).metadata
+        assert parsers.parsers_for(metadata, XML_CALLS) == parsers.Parsers(*expected)

@@ -9,7 +9,7 @@ import time
 import openai
 import pytest
 
-from tests.support import SMOLLM2
+from tests.support import ROOT, SMOLLM2
 from tests.support.endpoint import completion, deployed, events_in, failure_of, text_in
 from tests.support.processes import HANDLER, WITH_FAULTS, is_running, wait_until
 
@@ -28,6 +28,15 @@ def test_test_input_prints_a_real_answer(smollm2_folder):
     assert done.returncode == 0, done.stderr
     assert "Paris" in json.loads(done.stdout)["output"][0]["choices"][0]["text"]
     assert re.search(r"Ready after .*checks .*download .*imports .*weights .*compile ", done.stderr)
+
+
+def test_the_hubs_tests_pass_with_only_the_harnesss_urls_and_a_start_command(one_layer):
+    unset = ["env", "-u", "RUNPOD_WEBHOOK_POST_STREAM", "-u", "RUNPOD_WEBHOOK_PING", "-u", "MODEL_NAME"]
+    start_command = ["--model", one_layer["MODEL_NAME"], "--served-model-name", "from the command"]
+    tests = json.loads((ROOT / ".runpod/tests.json").read_text())["tests"]
+    with deployed(one_layer, [*unset, *HANDLER, *start_command]) as endpoint:
+        outputs = [endpoint.output(test["input"]) for test in tests]
+    assert outputs[-1]["data"][0]["id"] == "from the command"
 
 
 def test_sigterm_under_load(one_layer):

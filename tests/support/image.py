@@ -40,6 +40,7 @@ def build_image(root, engine):
                 shutil.copytree(source, root / "app" / target, dirs_exist_ok=True)
             else:
                 shutil.copy(source, root / "app" / target)
+    image.run_step("packages.sh", UV_NO_CACHE="0")
     image.run_step("install.sh", UV_NO_CACHE="0")
     return image
 

@@ -1,19 +1,20 @@
 """Everything that the environment asks for, validated together."""
 
 import json
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
-from vllm_worker.config import front_end, legacy
+from vllm_worker.config import front_end, legacy, start_command, vllm_variables
 from vllm_worker.config.flags import AUTO, Options, is_reserved, parse_option
 from vllm_worker.config.references import Adapter, Reference, parse_adapters, parse_reference
 from vllm_worker.config.schema import Schema, shipped_schema
 from vllm_worker.config.settings import VARIABLES, Settings, bad_value, read_settings
 from vllm_worker.config.sources import read_baked, read_config_file, read_extra_args
 from vllm_worker.config.template import find_template, is_path, read_chat_template
-from vllm_worker.config.values import closest, parse_choice, parse_keys, parse_list, tidy
+from vllm_worker.config.values import closest, parse_choice, parse_keys, parse_list, tidy, unquote, variable_name
 from vllm_worker.failures import Problem, invalid_config, quoted
 
 T = TypeVar("T")
@@ -79,6 +80,8 @@ def read_deployment(environ: Mapping[str, str], schema: Schema, *, baked: bool =
     adapters = reader.parse("LORA_MODULES", parse_adapters) or []
     if adapters or settings.lora_sources:
         options["enable_lora"] = True  # forms send false, and nobody names adapters to leave them unserved
+    reader.check_vllms_variables()
+    reader.check_hub([model, tokenizer, draft])
     names = reader.parse("OPENAI_SERVED_MODEL_NAME_OVERRIDE", parse_list)
     if reader.problems or model is None:
         raise invalid_config(reader.problems)
@@ -104,8 +107,10 @@ class _Reader:
         self.problems: list[Problem] = []
 
     def gather(self, environ: Mapping[str, str], baked: bool) -> None:
-        """Later sources win: config file, variables, extra arguments, baked model."""
-        tidied = tidy(environ)
+        """Later sources win: config file, variables, start command, extra arguments, baked model."""
+        tidied = tidy(environ) | self._choices_of_none(environ)
+        command = environ.get(start_command.VARIABLE, "")
+        tidied.pop(start_command.VARIABLE, None)
         if tidied.keys() >= {"API_KEY", "VLLM_API_KEY"}:
             self.api_keys += parse_keys(tidied["VLLM_API_KEY"])
         variables = self._modernize(tidied)
@@ -114,10 +119,12 @@ class _Reader:
         if first.vllm_config_file:
             self._add_flags(*read_config_file(first.vllm_config_file, self.schema), "VLLM_CONFIG_FILE")
         self.env |= variables
+        self._add_start_command(command)
         if first.vllm_extra_args:
-            from_args, self.raw, problems = read_extra_args(environ.get("VLLM_EXTRA_ARGS", ""), self.schema)
+            from_args, raw, problems = read_extra_args(environ.get("VLLM_EXTRA_ARGS", ""), self.schema)
             if problems or not from_args:  # perhaps the whole value was quoted
-                from_args, self.raw, problems = read_extra_args(first.vllm_extra_args, self.schema)
+                from_args, raw, problems = read_extra_args(first.vllm_extra_args, self.schema)
+            self.raw += raw
             self._add_flags(from_args, problems, "VLLM_EXTRA_ARGS")
         if self.api_keys:  # the keys of every source work, so that adding one locks no caller out
             self.env["API_KEY"] = json.dumps([*parse_keys(self.env.get("API_KEY", "")), *self.api_keys])
@@ -127,6 +134,32 @@ class _Reader:
             if self.env.get("MODEL_NAME") != fixed.get("MODEL_NAME"):
                 self.env.pop("MODEL_REVISION", None)  # the pin of another model
             self.env |= fixed
+
+    def _choices_of_none(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """For most variables, none means unset."""
+        names = [variable_name(name) for name, text in environ.items() if unquote(text).lower() == "none"]
+        flags = self.schema.flags
+        return {name: "none" for name in names if name.lower() in flags and "none" in flags[name.lower()].choices}
+
+    def _add_start_command(self, command: str) -> None:
+        try:
+            words = shlex.split(command)
+        except ValueError:
+            words = ["sh"]  # only a shell could make sense of it
+        arguments = start_command.vllms_arguments(words, self.schema)
+        if arguments is None:
+            first_word = words[0].partition("=")[0]  # the others may hold a key
+            self.notes.append(
+                f"Ignoring the start command, which begins with {quoted(first_word)}: only flags of vllm serve are "
+                "read there. Clear it in the endpoint's settings."
+            )
+            return
+        before = dict(self.env)
+        variables, self.raw, problems = read_extra_args(shlex.join(arguments), self.schema, "the start command")
+        self._add_flags(variables, problems, "the start command")
+        overruled = [name for name, text in before.items() if self.env.get(name) != text]
+        if overruled:
+            self.notes.append(f"The start command overrules {', '.join(overruled)}.")
 
     def _modernize(self, env: dict[str, str], *, from_form: bool = True) -> dict[str, str]:
         result = legacy.modernize(env, from_form=from_form)
@@ -174,6 +207,25 @@ class _Reader:
         except ValueError as expected:
             self.problems.append(bad_value(variable, self.env[variable], expected))
             return None
+
+    def check_vllms_variables(self) -> None:
+        for name in sorted(self.env.keys() & self.schema.variables.keys() - VARIABLES):
+            kind = self.schema.variables[name]
+            try:
+                vllm_variables.respelled(kind, self.env[name])
+            except ValueError as expected:
+                problem = bad_value(name, self.env[name], expected)
+                if kind in (vllm_variables.LENIENT_SWITCH, vllm_variables.LENIENT_WORD):
+                    self.notes.append(f"{problem.message} vLLM takes it for false.")
+                else:
+                    self.problems.append(problem)
+
+    def check_hub(self, references: list[Reference | None]) -> None:
+        names_a_repo = any(each and not each.is_path and not each.in_object_store for each in references)
+        if names_a_repo and front_end.is_on(self.env, "VLLM_USE_MODELSCOPE"):
+            message = "VLLM_USE_MODELSCOPE is on, but the worker downloads only from the Hugging Face Hub."
+            fix = "Unset it, or put the model on a volume and set MODEL_NAME to that folder."
+            self.problems.append(Problem("VLLM_USE_MODELSCOPE", message, fix))
 
     def options(self, settings: Settings) -> Options:
         options: Options = {}

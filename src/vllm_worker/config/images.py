@@ -1,27 +1,33 @@
-"""The two published images, and what their vLLM offers. `make images` writes their files from the official builds."""
+"""The published images, and what their vLLM offers. `make images` writes their files from the official builds."""
 
+import functools
 import json
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 # vLLM serves one head of an architecture with the implementation of another.
 _HEAD = re.compile(r"(For[A-Z]\w*|LMHeadModel|ChatModel|EmbeddingModel|RewardModel|ClassificationModel|Model)$")
+_FOLDER = Path(__file__).parent
 
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    name: str
+    name: str  # default or next
     vllm: str
     cuda: str  # the least that a host must have
     flags: dict[str, Any]
     architectures: list[str]
+    variables: dict[str, str] = field(default_factory=dict)  # the kinds of vLLM's own, such as VLLM_USE_DEEP_GEMM
+    parsers: dict[str, list[str | None]] = field(default_factory=dict)  # of its recipes, by architecture
+    replaced_in: str | None = None  # the worker's first version whose image of this name has another vLLM
 
     @classmethod
-    def read(cls, name: str) -> "Image":
-        return cls(name, **json.loads(file_of(name).read_text()))
+    def read(cls, file: Path) -> "Image":
+        name = file.stem.split("_")[1]
+        return cls(name, **json.loads(file.read_text()))
 
     @property
     def tag_suffix(self) -> str:
@@ -34,12 +40,23 @@ class Image:
 
 
 def file_of(name: str) -> Path:
-    return Path(__file__).with_name(f"image_{name}.json")
+    return _FOLDER / f"image_{name}.json"
 
 
-DEFAULT = Image.read("default")
-NEXT = Image.read("next")
+def file_of_retired(image: Image) -> Path:
+    return _FOLDER / f"image_{image.name}_{image.vllm}.json"
+
+
+DEFAULT = Image.read(file_of("default"))
+NEXT = Image.read(file_of("next"))
 NEWER_IMAGE = f"an image with a newer vLLM (a tag that ends in {NEXT.tag_suffix}, or the build argument VLLM_VERSION)"
+
+
+@functools.cache
+def retired() -> list[Image]:
+    """Returns those of earlier releases, the oldest first. Their tags can still be deployed."""
+    images = [Image.read(file) for file in _FOLDER.glob("image_*_*.json")]
+    return sorted(images, key=lambda image: _numbers(image.replaced_in or ""))
 
 
 def implements(known: Collection[str], architectures: Collection[str]) -> bool:
@@ -56,6 +73,18 @@ def needed_for(architectures: Collection[str]) -> Image | None:
 def named_by(reference: str) -> Image | None:
     """Goes by the tags that are published. An image with another tag may have been built on any vLLM."""
     tag = reference.partition("@")[0].rpartition("/")[2].partition(":")[2].lower()
-    if NEXT.tag_suffix.removeprefix("-") in tag:
-        return NEXT
-    return DEFAULT if re.fullmatch(r"v\d+\.\d+\.\d+(-cu\d+)?", tag) else None
+    named_vllm = re.search(r"vllm\d+\.\d+", tag)
+    if named_vllm:
+        return next((image for image in (NEXT, *retired()) if image.tag_suffix == f"-{named_vllm[0]}"), None)
+
+    release = re.fullmatch(r"v(\d+\.\d+\.\d+)(-cu\d+)?", tag)
+    if release is None:
+        return None
+    for image in retired():
+        if image.name == "default" and _numbers(release[1]) < _numbers(image.replaced_in or ""):
+            return image
+    return DEFAULT
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]

@@ -38,6 +38,7 @@ class Schema:
     request_fields: dict[str, frozenset[str]] = field(default_factory=dict)  # by route
     template_folders: tuple[Path, ...] = ()
     reasoning_tokens: dict[str, list[str]] = field(default_factory=dict)  # what a parser needs in the vocabulary
+    variables: dict[str, str] = field(default_factory=dict)  # the kinds of vLLM's own, for config/vllm_variables.py
     is_elsewhere: bool = False  # it stands for the image, whose files are not on this machine
     gaps: tuple[str, ...] = ()  # what the worker does without on this vLLM, as sentences
 
@@ -70,6 +71,11 @@ class Schema:
         """From 0.35 on, vLLM takes the whole GPU by default and keeps a margin of its own."""
         return self.device == "cuda" and _release_of(self.version) >= (0, 35)
 
+    @property
+    def splits_graph_sizes(self) -> bool:
+        """From 0.36 on, the CUDA graphs of prompts and of decoding have sizes of their own."""
+        return _release_of(self.version) >= (0, 36)
+
 
 def parse_schema(text: str) -> Schema:
     dump: dict[str, Any] = json.loads(text)
@@ -82,6 +88,7 @@ def parse_schema(text: str) -> Schema:
         flags=_flags(dump["flags"]),
         template_folders=tuple(map(Path, dump.get("template_folders", ()))),
         reasoning_tokens=dump.get("reasoning_tokens", {}),
+        variables=dump.get("variables", {}),
         request_fields={route: frozenset(fields) for route, fields in dump["request_fields"].items()},
         gaps=tuple(dump.get("gaps", ())),
         **names,
@@ -135,4 +142,4 @@ WITHOUT_ENGINE = Schema(
 @functools.cache
 def shipped_schema(image: images.Image = images.DEFAULT) -> Schema:
     """Returns the flags of an image's vLLM, for where that is not installed."""
-    return replace(WITHOUT_ENGINE, version=image.vllm, flags=_flags(image.flags))
+    return replace(WITHOUT_ENGINE, version=image.vllm, flags=_flags(image.flags), variables=image.variables)

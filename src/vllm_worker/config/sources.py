@@ -21,7 +21,7 @@ from vllm_worker.failures import Problem, quoted
 
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)")
 _NOT_VLLMS = VARIABLES | legacy.TRANSLATED | legacy.IGNORED
-_ARGUMENTS_FIX = "Write VLLM_EXTRA_ARGS as flags of vllm serve, such as --max-num-seqs 64, with JSON in single quotes."
+_ARGUMENTS_FIX = "Write {} as flags of vllm serve, such as --max-num-seqs 64, with JSON in single quotes."
 _FILE_FIX = "Name a YAML file with lines such as 'max-model-len: 8192'."
 
 Group = tuple[str, list[str]]  # a flag as it was typed, and its values
@@ -33,9 +33,11 @@ def read_config_file(path: Path, schema: Schema | None = None) -> tuple[dict[str
     return reader.variables, reader.problems
 
 
-def read_extra_args(text: str, schema: Schema) -> tuple[dict[str, str], list[str], list[Problem]]:
+def read_extra_args(
+    text: str, schema: Schema, source: str = "VLLM_EXTRA_ARGS"
+) -> tuple[dict[str, str], list[str], list[Problem]]:
     """Returns the variables, the words that cannot be judged where no vLLM is installed, and problems."""
-    reader = _FlagReader(schema, "VLLM_EXTRA_ARGS", _ARGUMENTS_FIX)
+    reader = _FlagReader(schema, source, _ARGUMENTS_FIX.format(source))
     try:
         groups = _group_by_flag(shlex.split(text.replace("\\\r\n", " ").replace("\\\n", " ")))
     except ValueError as error:
@@ -74,7 +76,7 @@ class _FlagReader:
     problems: list[Problem] = field(default_factory=list)
 
     def complain(self, what: str) -> None:
-        self.problems.append(Problem(self.source, f"{self.source} {what}.", self.fix))
+        self.problems.append(Problem(self.source, f"{self.source[0].upper()}{self.source[1:]} {what}.", self.fix))
 
     def groups_in_file(self, path: Path) -> list[Group]:
         try:

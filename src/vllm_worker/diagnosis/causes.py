@@ -8,10 +8,13 @@ from typing import Any, NotRequired, TypedDict
 
 from vllm_worker.config.features import FEATURES
 from vllm_worker.diagnosis import remedies, rules, wording
+from vllm_worker.diagnosis.fixes import with_the_settings_named
 from vllm_worker.diagnosis.pasted_log import by_rule
 from vllm_worker.diagnosis.remedies import CurrentSettings, Options, Remedy
+from vllm_worker.diagnosis.suspects import Clues
 from vllm_worker.diagnosis.wording import failure_of, is_only_a_death, quoting
 from vllm_worker.failures import CODES, Code, Failure, Fault
+from vllm_worker.logs import redact
 
 # Only these come from torch, CUDA or the system. A ValueError and its like can hold a request's words.
 _SYSTEM_ERRORS = {"RuntimeError", "MemoryError", "OSError"}
@@ -39,6 +42,7 @@ class Raised(TypedDict):
 
     chain: list[Link]  # it, and then its causes
     functions: list[str]
+    files: NotRequired[list[str]]  # of those functions
     features: NotRequired[list[str]]  # those whose code it passed through, the innermost last
     package: NotRequired[str]  # whose code raised it
 
@@ -68,7 +72,16 @@ def diagnose_death(evidence: Evidence, options: Options | CurrentSettings) -> Fa
         return found
     found = replace(found, details=found.details | _origin(error, found))
     link = error["chain"][0]
-    return quoting(found, link["types"][0], _quote(link, evidence))
+    found = quoting(found, link["types"][0], _quote(link, evidence))
+    return with_the_settings_named(found, _clues(error, evidence), now)
+
+
+def _clues(error: Raised, evidence: Evidence) -> Clues:
+    """Once an engine serves, a request can have written the message. It cannot have written the frames."""
+    link = error["chain"][0]
+    text = "" if evidence.was_ready else redact(link["message"])
+    frames = [f"{file} {function}" for file, function in zip(error.get("files", ()), error["functions"], strict=False)]
+    return Clues(link["types"][0], text, tuple(frames), None if evidence.was_ready else evidence.phase)
 
 
 def _origin(error: Raised, failure: Failure) -> dict[str, str]:
@@ -112,6 +125,7 @@ def read_traceback(lines: list[str], *, was_ready: bool) -> Raised | None:
     features = [name for frame in frames for name in _FILE_OF_A_FEATURE.findall(frame["file"])]
     functions = [frame["function"] for frame in frames]
     error: Raised = {"chain": chain, "functions": functions, "features": features}
+    error["files"] = [frame["file"] for frame in frames]
     package = frames and _PACKAGE_OF_A_FILE.search(frames[-1]["file"])
     if package:
         error["package"] = package[1]

@@ -6,9 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_worker.diagnosis import rules
+from vllm_worker.diagnosis.fixes import as_lasting_exception, with_the_settings_named
+from vllm_worker.diagnosis.logged_settings import settings_in
 from vllm_worker.diagnosis.remedies import CurrentSettings, Options
-from vllm_worker.diagnosis.wording import failure_of, lasting_exception, one_line, quoting
+from vllm_worker.diagnosis.suspects import Clues
+from vllm_worker.diagnosis.wording import failure_of, one_line, quoting
 from vllm_worker.failures import CODES, Code, Failure, invalid_request
+from vllm_worker.logs import redact
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LOG_PREFIX = re.compile(
@@ -39,10 +43,10 @@ _EXCEPTION = re.compile(
 )
 _FAILED_TOOL = re.compile(r"^\S*(sh|env|gcc|g\+\+|cc1plus|nvcc|ld)\b.*: (.*not found|fatal error: .*|No such file.*)")
 _LOADS_WEIGHTS = re.compile(r"Failed to load model|\b(load_model|create_weights|load_weights)\b")
-_OPTION = re.compile(
-    r"""\b(enforce_eager|quantization|tensor_parallel_size|kv_cache_dtype|gpu_memory_utilization|max_num_seqs"""
-    r"""|cpu_offload_gb)['"]?[=:] ?['"]?([\w.-]{1,30})"""
-)
+_FRAME = re.compile(r'File "([^"]+)", line \d+, in (\S+)')
+_CALL = re.compile(r"\b([a-z_]+)\(")
+_LINES_OF_A_TRACEBACK = 400
+_LINES_OF_A_MESSAGE = 4
 _HAS_SERVED = re.compile(r"Application startup complete|Ready (again )?after|\bexecute_model\b|\bstep_fn\b")
 _FAILED_START = re.compile(r"failed to start|initialization failed")
 _CRASH = re.compile(
@@ -68,7 +72,7 @@ def diagnose_log(text: str, options: Options | None = None) -> Failure | None:
     if verdicts:
         code, message, fix = verdicts[-1]
         return Failure(Code(code), message, fix)
-    now = CurrentSettings.of(_options_in(text) if options is None else options)
+    now = settings_in(text[:_MOST_CHARACTERS]) if options is None else CurrentSettings.of(options)
     for name in set(_NAMES_THE_MODEL.findall(text[:_MOST_CHARACTERS])):
         if by_rule(name, now):  # a model's name can read like an error
             text = text.replace(name, "MODEL")
@@ -92,12 +96,16 @@ def _first_cause(text: str, now: CurrentSettings, *, was_serving: bool) -> Failu
     found = by_rule(" ".join(lines), now)
     if first is None:
         return found or by_rule(" ".join(warnings), now)
-    exception, message, phase = first
-    if found and found.is_explained:
-        return quoting(found, exception, message)
-    if was_serving:
-        return quoting(failure_of(rules.DEAD, now), exception, message)
-    return lasting_exception(exception, message, phase)
+    is_explained = found is not None and found.is_explained
+    if found is None or not is_explained:
+        found = failure_of(rules.DEAD, now, {"phase": first.phase})
+    quoted = quoting(found, first.exception, _first_line(first))
+    failure = with_the_settings_named(quoted, first, now)
+    return failure if is_explained or was_serving else as_lasting_exception(failure)
+
+
+def _first_line(clues: Clues) -> str:
+    return one_line(clues.text.partition("\n")[0])
 
 
 def _after_the_last_sign_of_life(text: str) -> str:
@@ -111,14 +119,14 @@ def _of_one_request(text: str) -> Failure | None:
     first = _first_exception(_telling_lines(text)[0])
     if first is None:
         return None
-    exception, message, _ = first
+    message = _first_line(first)
     if "maximum context length" in message:
         fix = "Send a shorter prompt, ask for fewer tokens, or raise MAX_MODEL_LEN."
     elif "tool_parser" in text:
         fix = "If max_tokens cut a tool call short, raise it. Otherwise check TOOL_CALL_PARSER."
     else:
         fix = "Correct that request."
-    return quoting(invalid_request("The engine did not die. One request failed.", fix), exception, message)
+    return quoting(invalid_request("The engine did not die. One request failed.", fix), first.exception, message)
 
 
 def by_rule(text: str, now: CurrentSettings) -> Failure | None:
@@ -185,32 +193,35 @@ def _telling_lines(text: str) -> tuple[list[str], list[str]]:
     return [line for line, warns in bare if not warns], [line for line, warns in bare if warns]
 
 
-def _first_exception(lines: list[str]) -> tuple[str, str, str | None] | None:
-    """Returns its type, its message and the phase. vLLM's later reports that the engine has died say nothing."""
+def _first_exception(lines: list[str]) -> Clues | None:
+    """vLLM's later reports that the engine has died say nothing."""
     for number, line in enumerate(lines):
         tool = _FAILED_TOOL.match(line)
         if tool:
-            program, _, complaint = one_line(tool[0]).partition(": ")
-            return program, complaint, "compile"
+            program, _, complaint = tool[0].partition(": ")
+            return Clues(program, complaint, phase="compile")
         # A traceback's lines of source are indented, but so is a whole log that was pasted into a list or a quote.
         found = _EXCEPTION.match(line.lstrip()) if line.startswith("   ") else _EXCEPTION.search(line.lstrip())
         is_source = line.startswith("   ") and not (found and found[2])
         if found and not is_source and not rules.DEAD.pattern.search(line):
             is_loading = _LOADS_WEIGHTS.search(" ".join(lines[max(0, number - 40) : number]))
-            return found[1], one_line(found[2] or found[3] or ""), "weights" if is_loading else None
+            text = "\n".join([found[2] or found[3] or "", *_rest_of_the_message(lines[number + 1 :])])
+            frames = _frames_of_the_last_traceback(lines[max(0, number - _LINES_OF_A_TRACEBACK) : number])
+            return Clues(found[1], redact(text), frames, "weights" if is_loading else None)
     return None
 
 
-def _options_in(text: str) -> Options:
-    """Returns the options that vLLM's own lines about its settings give."""
-    options: dict[str, Any] = {}
-    for name, value in _OPTION.findall(text[:_MOST_CHARACTERS]):
-        is_a_name = name in ("quantization", "kv_cache_dtype")
-        parsed = value if is_a_name else _json_number(value.lower())
-        if parsed is not None and value != "None":
-            options[name] = parsed
-    return options
+def _rest_of_the_message(following: list[str]) -> Iterator[str]:
+    for line in following[:_LINES_OF_A_MESSAGE]:
+        if "Traceback" in line or _FRAME.search(line) or _EXCEPTION.search(line.lstrip()):
+            return
+        yield line
 
 
-def _json_number(text: str) -> float | None:
-    return json.loads(text) if re.fullmatch(r"true|false|[1-9]\d{0,8}|\d\.\d{1,8}", text) else None
+def _frames_of_the_last_traceback(lines: list[str]) -> tuple[str, ...]:
+    traceback = "\n".join(lines).rpartition("Traceback (most recent call last)")[2]
+    frames = [f"{file} {function}" for file, function in _FRAME.findall(traceback)]
+    if frames:  # people shorten a traceback, and its last line of source then names the next frame
+        last_call = _CALL.findall(_FRAME.split(traceback)[-1])[:1]
+        frames[-1] = " ".join([frames[-1], *last_call])
+    return tuple(frames)

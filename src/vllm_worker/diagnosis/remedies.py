@@ -28,6 +28,8 @@ class CurrentSettings:
     variables: Mapping[str, str] = field(default_factory=dict)  # the engine's environment
     set_by_the_user: frozenset[str] = frozenset()  # options too, by the names of their variables
     fuses_all_reduce: bool = True  # as far as is known
+    given: Mapping[str, str] = field(default_factory=dict)  # the user's settings that an error may concern
+    is_complete: bool = False  # a log does not show them all
 
     @classmethod
     def of(cls, known: "Options | CurrentSettings") -> "CurrentSettings":

@@ -125,6 +125,14 @@ MULTICAST = _rule(
     "choose another GPU type",
 )
 
+NO_FUSED_WORKSPACE = _rule(
+    Code.GPU_FAULT,
+    [r"\bcreate_allreduce_fusion_workspace\b.{0,3000}?Error"],
+    "The all-reduce that the compiler fuses with a norm cannot be set up between this host's cards.",
+    can.NO_FUSED_ALL_REDUCE,
+    "choose another GPU type",
+)
+
 FORKED_TOO_LATE = _rule(
     Code.GPU_UNAVAILABLE,
     [r"Cannot re-initialize CUDA in forked subprocess"],
@@ -418,11 +426,17 @@ RULES = (
     ),
     _rule(
         Code.GPU_UNAVAILABLE,
+        [r"forward compatibility was attempted|system has unsupported display driver|Driver/library version mismatch"],
+        "The driver's library in the container does not match the host's driver.",
+        "Retry on another worker. If all fail, unset VLLM_ENABLE_CUDA_COMPATIBILITY, take /usr/local/cuda/compat off "
+        "LD_LIBRARY_PATH, and allow only the image's CUDA version and later on the endpoint.",
+    ),
+    _rule(
+        Code.GPU_UNAVAILABLE,
         [
-            r"forward compatibility was attempted|CUDA driver version is insufficient"
-            r"|NVIDIA driver on your system is too old",
+            r"CUDA driver version is insufficient|NVIDIA driver on your system is too old",
             r"(CUDA error: )?(no kernel image is available|the provided PTX was compiled with an unsupported)",
-            r"system has unsupported display driver|unsatisfied condition: cuda|Driver/library version mismatch",
+            r"unsatisfied condition: cuda",
             r"is not compatible with the current PyTorch installation",
             r"lib(cudart|cublas|cublasLt|cudnn|nvrtc|nvJitLink)\.so\S* cannot open",
         ],
@@ -441,6 +455,7 @@ RULES = (
         "Retry on another worker. With Docker, pass --gpus all, and check CUDA_VISIBLE_DEVICES.",
     ),
     FORKED_TOO_LATE,
+    NO_FUSED_WORKSPACE,
     HUNG,
     MULTICAST,
     NCCL,

@@ -7,7 +7,6 @@ from typing import Any
 
 import orjson
 
-from vllm_worker.config.images import NEWER_IMAGE
 from vllm_worker.diagnosis import remedies, rules
 from vllm_worker.diagnosis.remedies import CurrentSettings
 from vllm_worker.diagnosis.rules import Rule
@@ -52,6 +51,7 @@ def failure_of(
     may_pass = CODES[rule.code].fault is Fault.ENGINE and rule.remedies and rule is not rules.WEIGHTS_OOM
     fix = f"Retry. If it recurs, {remedy[0].lower()}{remedy[1:]}" if may_pass else remedy
     failure = Failure(rule.code, rule.message.format_map(words), fix, details, remedy=remedy)
+    failure.may_pass_elsewhere = rule is rules.NO_FUSED_WORKSPACE  # the cards of another host may be linked
     return replace(failure, is_explained=rule is not rules.DEAD, cures=remedies.cures(rule.remedies, now, words))
 
 
@@ -104,44 +104,6 @@ def _oom_words(details: Mapping[str, Any]) -> str:
         return ""
     words = ": it asked for {requested_mib:.0f} MiB with {free_mib:.0f} MiB of {total_gib:g} GiB free"
     return words.format_map(details)
-
-
-_OF_THE_NETWORK = ("Connection", "HTTP", "SSL", "Proxy", "Timeout", "URLError", "gaierror")
-_OF_THE_SYSTEM = re.compile(
-    r"\[Errno |^(Permission|BrokenPipe|BlockingIO|ChildProcess|Interrupted|EOF|ZMQ|Dist\w+|Accelerator)Error"
-    r"|^(Runtime|Assertion)Error.*\b(CUDA|NCCL|Gloo|cuBLAS|cuDNN|NVML|start new thread|os error)\b"
-    r"|torch_compile_cache|inductor_cache|/\.?triton/",
-    re.IGNORECASE,
-)
-_OF_THE_FILES = ("KeyError", "OSError", "FileNotFound", "JSONDecode", "Unpickling", "UnicodeDecode", "NotImplemented")
-_OF_THE_CODE = ("ImportError", "ModuleNotFound", "AttributeError")
-_ABOUT_THE_MODEL = re.compile(
-    r"weights?\b|checkpoint|state_dict|shape|size mismatch|architecture|config\.json|processor"
-)
-_NAMES_A_SETTING = re.compile(r" --[a-z]|max_(num|model|lora)\w+|\bVLLM_[A-Z]|parallel.size|kv.cache.dtype|block.size")
-
-
-def is_of_the_system(exception: str, text: str) -> bool:
-    """Says whether it is an error of the operating system, of CUDA or of a cache, which another host may not have."""
-    return bool(_OF_THE_SYSTEM.search(f"{exception}: {text}"))
-
-
-def lasting_exception(exception: str, text: str, phase: str | None) -> Failure:
-    """Judges an exception that ends every start and that no rule knows, by its type and the phase."""
-    quote = f"{exception}: {text}".rstrip(": ")
-    details = {"exception": exception, "exception_text": text} | ({"phase": phase} if phase else {})
-    if any(mark in exception for mark in _OF_THE_NETWORK):
-        fix = "Retry later. A network volume or a baked image lets workers start without the network."
-        return Failure(Code.DOWNLOAD_FAILED, f"A download failed while vLLM started: {quote}.", fix, details)
-    if is_of_the_system(exception, text):  # two starts on one host say nothing about the others
-        return Failure(Code.ENGINE_DEAD, f"The engine died of {quote}.", "Retry on another worker.", details)
-    is_of_the_files = any(mark in exception for mark in (*_OF_THE_FILES, *_OF_THE_CODE))
-    is_of_the_model = is_of_the_files or phase == "weights" or not text or _ABOUT_THE_MODEL.search(text)
-    if is_of_the_model and not _NAMES_A_SETTING.search(text):
-        fix = f"Set MODEL_NAME to another checkpoint, or use {NEWER_IMAGE}."
-        return Failure(Code.UNSUPPORTED_MODEL, f"vLLM cannot load this model: {quote}.", fix, details)
-    fix = "Correct or unset the setting that this concerns. If there is none, set MODEL_NAME to another checkpoint."
-    return Failure(Code.INVALID_CONFIG, f"vLLM does not start with these settings: {quote}.", fix, details)
 
 
 _MOST_CHARACTERS = 300

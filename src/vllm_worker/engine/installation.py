@@ -13,16 +13,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_worker import __version__
-from vllm_worker.config.front_end import SWITCHES, is_on
-from vllm_worker.config.schema import Schema, parse_schema
+from vllm_worker.config.schema import Schema, parse_schema, shipped_schema
 from vllm_worker.config.values import tidy
+from vllm_worker.config.vllm_variables import as_vllm_reads_them
 from vllm_worker.failures import Code, Failure, quoted
 
 LAUNCHER = Path(__file__).parents[1] / "inside" / "launch.py"
 _CHECKOUT = Path(__file__).parents[3]
 # Credentials, and VLLM_ names that the worker reads itself, has turned into flags, or warns of.
 _WITHHELD = re.compile(
-    r"RUNPOD_\w*(KEY|SECRET|WEBHOOK)\w*|API_KEY"
+    r"RUNPOD_\w*(KEY|SECRET|WEBHOOK)\w*|API_KEY|WORKER_START_COMMAND"
     r"|VLLM_(API_KEY|PORT|BASE_URL|EXTRA_ARGS|CONFIG_FILE|STARTUP_TIMEOUT|ATTENTION_BACKEND|CPU_KVCACHE_SPACE"
     r"|\w+_FETCH_(TIMEOUT|MAX_RETRIES)|MEDIA_(URL_ALLOW_REDIRECTS|CACHE\w*|CONNECTOR)|HTTP_TIMEOUT_KEEP_ALIVE"
     r"|KEEP_ALIVE_ON_ENGINE_DEATH|USE_RUST_FRONTEND)"
@@ -162,8 +162,7 @@ def engine_environment(environ: Mapping[str, str], schema: Schema | None) -> dic
     is_tidied = re.compile(r"(VLLM|NCCL|PYTORCH|HF)_\w+").fullmatch
     env = {name: value for name, value in environ.items() if not is_tidied(name)}
     env |= {name: value for name, value in tidy(environ).items() if is_tidied(name)}
-    switches = [switch.variable for switch in SWITCHES if is_tidied(switch.variable) and switch.variable in env]
-    env |= {name: str(int(is_on(env, name))) for name in switches}  # vLLM reads most of them only as 0 or 1
+    env = as_vllm_reads_them(env, (schema or shipped_schema()).variables)
     defaults = _DEFAULTS | (_cpu_defaults() if schema and schema.device == "cpu" else {})
     return defaults | {name: value for name, value in env.items() if not _WITHHELD.fullmatch(name.upper())}
 

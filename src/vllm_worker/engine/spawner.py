@@ -32,7 +32,8 @@ class Spawner:
         self.schema: Schema | None = None
         self.environ = dict(environ)
         self._server: ForkServer | None = None
-        with contextlib.suppress(Failure, ValueError):  # raised again later, when it can be reported to callers
+        # These are raised again later, when they can be reported to callers.
+        with contextlib.suppress(Failure, ValueError, OSError):
             _read_ahead(self.installation())
             self.schema = self.installation().stored_schema()
             if self.schema:

@@ -12,14 +12,17 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args, get_origin
+from unittest import mock
 
 import torch
 import transformers
 import vllm
 from vllm.engine.arg_utils import AsyncEngineArgs
 
+from vllm_worker.config import vllm_variables
 from vllm_worker.config.features import FEATURES
 from vllm_worker.engine import protocol
 from vllm_worker.inside import core, features
@@ -72,6 +75,7 @@ def main(schema_path: str, fill_registry_cache: str = "") -> None:
         "package_folders": [folder for folder in sys.path if Path(folder).is_dir()],
         "flags": dict(_flag(*pair) for pair in actions if pair[0].option_strings and pair[0].dest != "help"),
         "template_folders": read("folder of chat templates", _template_folders),
+        "variables": read("kinds of vLLM's variables", _variables, {}),
         "reasoning_tokens": read("tokens of the reasoning parsers", _reasoning_tokens, {}),
         "request_fields": read("fields of a request", _request_fields, {}),
         "names": {kind: sorted(read(kind.replace("_", " "), reader)) for kind, reader in _NAMES.items()},
@@ -125,6 +129,19 @@ _NAMES: dict[str, Callable[[], Any]] = {
 }
 
 
+def _variables() -> dict[str, str]:
+    """vLLM's list has a function for each, which reads it from the environment."""
+
+    def read(name: str, text: str) -> object:
+        with mock.patch.dict(os.environ, {name: text}), contextlib.suppress(Exception):
+            return readers[name]()
+        return None
+
+    readers = find("vllm.envs:environment_variables")
+    kinds = {name: vllm_variables.kind_of(partial(read, name)) for name in readers if name.startswith("VLLM_")}
+    return {name: kind for name, kind in kinds.items() if kind}
+
+
 def _template_folders() -> list[str]:
     return [str(find("vllm.transformers_utils.chat_templates.registry:CHAT_TEMPLATES_DIR"))]
 
@@ -155,6 +172,8 @@ def _fill_registry_cache() -> None:
         with contextlib.suppress(Exception):  # needs a GPU or a missing library; inspected at start, if ever
             if protocol.is_portable(model._get_cache_filename()):
                 model.inspect_model_cls()
+    for entry in Path(os.environ["VLLM_CACHE_ROOT"], "modelinfos").glob("*"):
+        entry.chmod(0o644)  # vLLM makes them private, and the image may run as another user
 
 
 def _missing_hooks() -> Iterator[str]:

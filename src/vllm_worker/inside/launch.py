@@ -14,9 +14,19 @@ def _load_package() -> None:
     spec.loader.exec_module(sys.modules["vllm_worker"])
 
 
+def _run(name: str, *arguments: str) -> None:
+    try:
+        module = importlib.import_module(f"vllm_worker.inside.{name}")
+    except Exception as error:
+        if name == "core":  # the worker would otherwise learn only an exit code
+            importlib.import_module("vllm_worker.inside.features").report_fatal(error)
+        raise
+    module.main(*arguments)
+
+
 if __name__ == "__main__":
     _load_package()
-    importlib.import_module(f"vllm_worker.inside.{sys.argv[1]}").main(*sys.argv[2:])
+    _run(*sys.argv[1:])
 elif __name__ == "__mp_main__":  # a process that vLLM spawned, where a forked one would have inherited all this
     _load_package()
     importlib.import_module("vllm_worker.lifetime").die_with_parent()

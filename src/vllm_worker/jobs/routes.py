@@ -36,6 +36,7 @@ METHODS = {
     "/v2/rerank": "POST",
     "/generative_scoring": "POST",
     "/v1/systemone": "POST",
+    "/v1/decisions": "POST",
     TOKENIZE: "POST",
     "/detokenize": "POST",
     MODELS: "GET",

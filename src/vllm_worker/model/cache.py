@@ -84,7 +84,7 @@ def revision_folders(repo: Path, revision: str | None) -> list[Path]:
     ref = repo / "refs" / (revision or "main")
     if ref.is_file():
         return [path for path in present if path.name == ref.read_text(errors="replace").strip()]
-    if revision and re.fullmatch(r"[0-9a-fA-F]{7,40}", revision):
+    if revision and re.fullmatch(r"[0-9a-fA-F]{7,64}", revision):
         return [path for path in present if path.name.startswith(revision.lower())]
     # RunPod's cached models can lack the ref. A snapshot that has another ref or a record was asked for by name.
     is_unnamed = len(present) == 1 and not any(repo.glob("refs/*")) and not _record_path(present[0]).exists()
@@ -132,14 +132,20 @@ def has_right_bytes(file: Path, listed_hash: str | None = None, known_sha256: st
     expected = listed_hash or (file.readlink().name if file.is_symlink() else "")
     if expected == known_sha256:
         return True
-    if re.fullmatch(r"[0-9a-f]{64}", expected):
-        digest = hashlib.sha256()
-    elif re.fullmatch(r"[0-9a-f]{40}", expected):
-        digest = hashlib.sha1(b"blob %d\0" % _file_bytes(file), usedforsecurity=False)
-    else:
+    gits_header = b"blob %d\0" % _file_bytes(file)
+    if re.fullmatch(r"[0-9a-f]{40}", expected):
+        return _digest(file, "sha1", gits_header) == expected
+    if not re.fullmatch(r"[0-9a-f]{64}", expected):
         return True
+    if _digest(file, "sha256") == expected:
+        return True
+    # Git's own ids are as long in a repository of its SHA-256 format.
+    return _file_bytes(file) <= SMALL_FILE_BYTES and _digest(file, "sha256", gits_header) == expected
+
+
+def _digest(file: Path, algorithm: str, header: bytes = b"") -> str:
     with file.open("rb") as content:
-        return hashlib.file_digest(content, lambda: digest).hexdigest() == expected
+        return hashlib.file_digest(content, lambda: hashlib.new(algorithm, header, usedforsecurity=False)).hexdigest()
 
 
 def record(snapshot: Path, listing: Collection[str], *, checked: Collection[str]) -> None:

@@ -20,6 +20,7 @@ _TENSORS = re.compile(r".*\.(safetensors|bin|pth?|ckpt|gguf|tensors|onnx|npz)")
 # The whole model once more: in another format, sharding or precision.
 _WHOLE_MODEL = re.compile(r"(pytorch_model|model|consolidated)([-.][^/]*)?\.(safetensors|bin|pth?|ckpt)")
 _TOKENIZER = re.compile(r".*(token|vocab|tekken|merges|piece|bpe).*|.*\.(model|spm)", re.IGNORECASE)
+_VOCABULARIES = ("tokenizer.json", "tekken.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 _ABOUT_A_TOKENIZER = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}
 _NEEDS_NO_VOCABULARY = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
 _SHARD = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
@@ -53,6 +54,11 @@ def has_tokenizer(source: Source) -> bool:
         return True
     config = read_json(source, "tokenizer_config.json")
     return "auto_map" in config or config.get("tokenizer_class") in _NEEDS_NO_VOCABULARY
+
+
+def vocabulary_file(source: Source) -> str | None:
+    """Returns the one that a tokenizer is read from. Many repos have a second, which may be anything."""
+    return next((name for name in _VOCABULARIES if name in source.files), None)
 
 
 def adapter_files(source: Source) -> list[str]:

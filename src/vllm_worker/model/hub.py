@@ -208,6 +208,9 @@ def _explain(error: BaseException, reference: Reference, token: str | None) -> F
         pin = {"MODEL_NAME": "MODEL_REVISION", "TOKENIZER_NAME": "TOKENIZER_REVISION"}.get(variable, variable)
         message = f"{name} has no revision {quoted(reference.revision)}."
         return Failure(Code.REVISION_NOT_FOUND, message, f"Set {pin} to one of its branches, tags or commits.")
+    in_the_way = _of_something_in_the_way(error, name)
+    if in_the_way:
+        return in_the_way
     if isinstance(error, errors.GatedRepoError) or (status == 403 and not isinstance(error, errors.DisabledRepoError)):
         reason = "HF_TOKEN does not give access to it" if token else "HF_TOKEN is not set"
         fix = "Accept its terms on the Hub, and set HF_TOKEN to a token of that account that can read gated repos."
@@ -227,3 +230,27 @@ def _explain(error: BaseException, reference: Reference, token: str | None) -> F
     cause = f"HTTP {status}" if status else type(error).__name__
     fix = "Retry later. A network volume or a baked image lets workers start without the Hub."
     return Failure(Code.DOWNLOAD_FAILED, f"The Hub did not deliver {name} ({cause}).", fix, {"cause": cause})
+
+
+def _of_something_in_the_way(error: BaseException, name: str) -> Failure | None:
+    """A mirror or a proxy stands between. That may be the deployment's or only this host's, so one job is told."""
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        cause = "certificate"
+        message = f"The certificate of the server that should deliver {name} is not trusted."
+        fix = (
+            "If HF_ENDPOINT names a mirror, or a proxy is in the way, set SSL_CERT_FILE to its authority's certificate."
+        )
+    elif isinstance(error, httpx2.ProxyError) or _is_a_foreign_refusal(error):
+        cause = "proxy"
+        message = f"A proxy or a mirror refused the request for {name}. The refusal is not the Hub's own."
+        fix = "Check HF_ENDPOINT and HTTPS_PROXY, and that they let the Hub and its file servers through."
+    else:
+        return None
+    return Failure(Code.DOWNLOAD_FAILED, message, fix, {"cause": cause}, may_pass_elsewhere=True)
+
+
+def _is_a_foreign_refusal(error: BaseException) -> bool:
+    """The Hub gives its reason in a header."""
+    if not isinstance(error, errors.HfHubHTTPError) or error.response.status_code not in (403, 407):
+        return False
+    return not any(header in error.response.headers for header in ("X-Error-Code", "X-Error-Message"))

@@ -13,7 +13,7 @@ from vllm_worker.model.adapter_weights import Layout, read_layout
 from vllm_worker.model.checkpoint import Checkpoint, read_checkpoint
 from vllm_worker.model.locate import Located, Needs, locate
 from vllm_worker.model.shape import Config
-from vllm_worker.model.source import DamagedFileError, ObjectStore, Source, read_json
+from vllm_worker.model.source import DamagedFileError, ObjectStore, Source, read_json, refuse_a_pointer
 from vllm_worker.model.tokenizer import missing_tokens, read_templates
 
 _FORMATS_WITH_KNOWN_FILES = ("auto", "hf", "safetensors", "pt", "mistral", "bitsandbytes")
@@ -86,6 +86,9 @@ def _find(
         model = find(verifier, _model_needs(deployment, planning_only))
     adapters = [find(named.reference, _adapter_needs) for named in deployment.adapters]
     tokenizer_source = (tokenizer or model).source
+    vocabulary = files.vocabulary_file(tokenizer_source)
+    if vocabulary and not planning_only and not options.get("skip_tokenizer_init"):
+        refuse_a_pointer(tokenizer_source, vocabulary)
     config_source = tokenizer_source if _is_gguf(model.weight_files) else model.source
     tokenizer_config = read_json(tokenizer_source, "tokenizer_config.json")
     template = options.get("chat_template") or read_templates(tokenizer_source)

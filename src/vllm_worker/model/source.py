@@ -12,6 +12,8 @@ from vllm_worker.failures import Code, Failure, quoted
 
 MAX_JSON_BYTES = 64 * 2**20
 _DEEPEST_LEVEL = 4
+_POINTER = b"version https://git-lfs"
+_MAX_POINTER_BYTES = 1024
 
 
 class Source(Protocol):
@@ -80,10 +82,18 @@ def read_json(source: Source, name: str) -> dict[str, Any]:
     try:
         content = json.loads(source.read(name, 0, MAX_JSON_BYTES))
     except (ValueError, RecursionError) as error:
+        refuse_a_pointer(source, name)
         raise damaged(source, name, "is not valid JSON") from error
     if not isinstance(content, dict):
         raise damaged(source, name, "is not a JSON object")
     return content
+
+
+def refuse_a_pointer(source: Source, name: str) -> None:
+    """A clone without Git LFS has a few lines of text in place of each large file."""
+    if source.size_bytes(name) <= _MAX_POINTER_BYTES and source.read(name, 0, len(_POINTER)) == _POINTER:
+        message = f"{quoted(name)} of {source.label} is a Git LFS pointer, and not the file itself."
+        raise DamagedFileError(Code.UNSUPPORTED_MODEL, message, "Run git lfs pull there, or download the repo with hf.")
 
 
 class DamagedFileError(Failure):

@@ -49,6 +49,14 @@ def advised_plan(setup: Setup) -> Plan:
     return replace(plan, failure=_with_ways(failure, ways_out(setup)))
 
 
+def failure_on_any_card(setup: Setup) -> Failure | None:
+    """Returns what is wrong with the checkpoint itself, which neither a GPU nor a further setting would mend."""
+    failures = [make_plan(setup.on(pool.hardware())).failure for pool in POOLS]
+    if all(failure and failure.code in (Code.UNSUPPORTED_MODEL, Code.QUANTIZATION_MISMATCH) for failure in failures):
+        return failures[-1]
+    return None
+
+
 def advise_after_start(setup: Setup, failure: Failure, gpu_size: str = "") -> Failure:
     """If vLLM found the weights too large, the plan was wrong. So only what surely gives more room is advised."""
     if failure.code == Code.GPU_OUT_OF_MEMORY and failure.cause.phase == "weights":

@@ -1,7 +1,9 @@
 """Which tool and reasoning parsers a model needs, from its own files. None where unsure, as a wrong one does harm."""
 
+import functools
 from dataclasses import dataclass
 
+from vllm_worker.config import images
 from vllm_worker.failures import Problem
 from vllm_worker.model.parts import Metadata
 from vllm_worker.model.tokenizer import Behaviour, behaviour_of
@@ -123,6 +125,9 @@ def parsers_for(metadata: Metadata, template: str | None) -> Parsers:
     if model_type in _BY_MODEL_TYPE:
         return _BY_MODEL_TYPE[model_type]
     architecture = "".join(metadata.checkpoint.architectures[:1])
+    from_a_recipe = _by_recipe(architecture)
+    if from_a_recipe:
+        return from_a_recipe
     family = next((parsers for name, parsers in _BY_ARCHITECTURE.items() if architecture.startswith(name)), None)
     if template is None:
         return family or Parsers("mistral" if metadata.has_mistral_tokenizer else None)
@@ -134,6 +139,21 @@ def parsers_for(metadata: Metadata, template: str | None) -> Parsers:
     tool = _by_marks(_TOOL_MARKS, template) if behaviour.takes_tools else None
     reasoning = _by_marks(_REASONING_MARKS, template) or _by_opening(behaviour, template, model_type)
     return Parsers(tool or ("mistral" if metadata.has_mistral_tokenizer else None), reasoning)
+
+
+def _by_recipe(architecture: str) -> Parsers | None:
+    """vLLM's recipe for an architecture decides where it names a parser that is newer than the rules here."""
+    names = images.NEXT.parsers.get(architecture, ())
+    return Parsers(*names) if any(name and name not in known_parsers() for name in names) else None
+
+
+@functools.cache
+def known_parsers() -> frozenset[str | None]:
+    """Returns those that the rules can choose, and their kin."""
+    by_family = [*_BY_MODEL_TYPE.values(), *_OWN_PARSERS.values(), *_BY_ARCHITECTURE.values()]
+    names = [name for parsers in by_family for name in (parsers.tool, parsers.reasoning)]
+    names += [name for _, name in (*_TOOL_MARKS, *_REASONING_MARKS)]
+    return frozenset([*names, *" ".join(_KIN).split()])
 
 
 def contradicts(stated: str, found: str) -> bool:

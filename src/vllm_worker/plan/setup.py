@@ -8,6 +8,7 @@ from typing import Literal
 
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import Options
+from vllm_worker.config.front_end import is_on
 from vllm_worker.config.schema import WITHOUT_ENGINE, Schema
 from vllm_worker.config.values import parse_int
 from vllm_worker.model.parts import Metadata
@@ -70,7 +71,6 @@ class Setup:
         cpu_kv_cache_gib = None
         with contextlib.suppress(KeyError, ValueError):
             cpu_kv_cache_gib = parse_int(env["VLLM_CPU_KVCACHE_SPACE"])
-        allow_long_context = env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
         settings = deployment.settings
         concurrency = settings.max_concurrency
         if concurrency is None and settings.worker_mode == "queue":
@@ -81,7 +81,7 @@ class Setup:
             hardware,
             schema,
             use_all_gpus=settings.use_all_gpus,
-            allow_long_context=allow_long_context,
+            allow_long_context=is_on(env, "VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
             cpu_kv_cache_gib=cpu_kv_cache_gib,
             unjudged_arguments=tuple(deployment.raw_arguments),
             adapters_on_request=bool(settings.lora_sources),

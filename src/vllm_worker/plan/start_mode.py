@@ -99,7 +99,7 @@ def compilation_config(setup: Setup, options: Options) -> Options | None:
     if choose_start(setup, options).mode == "fast":
         config: Options = {"mode": NO_COMPILER, "cudagraph_mode": "FULL_AND_PIECEWISE"}
         if not has_own_sizes:
-            config["cudagraph_capture_sizes"] = _FAST_SIZES
+            config |= sizes_config(_FAST_SIZES, setup, options)
         return config
 
     # Version 0.3 compiled with sizes of its own. They are a part of vLLM's key, so its stored code needs them.
@@ -108,6 +108,17 @@ def compilation_config(setup: Setup, options: Options) -> Options | None:
         return None
     sequences = batch_limits(options, setup.hardware).sequences
     return {"cudagraph_capture_sizes": graph_sizes(setup.concurrency or sequences, sequences)}
+
+
+def sizes_config(sizes: list[int], setup: Setup, options: Options) -> Options:
+    """Returns the keys of a compilation config that make this vLLM capture graphs of these sizes."""
+    if not setup.schema.splits_graph_sizes:
+        return {"cudagraph_capture_sizes": sizes}
+    batch = batch_limits(options, setup.hardware)
+    return {
+        "prefill_cudagraph_capture_token_sizes": [size for size in sizes if size <= batch.tokens],
+        "decode_cudagraph_capture_request_sizes": sorted({min(size, batch.sequences) for size in sizes}),
+    }
 
 
 def is_fast(setup: Setup, options: Options) -> bool:

@@ -4,9 +4,10 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
-from vllm_worker.config.flags import Options, parse_option, to_arguments
+from vllm_worker.config.flags import Options, as_text, parse_option, to_arguments
 from vllm_worker.config.schema import Schema
 from vllm_worker.diagnosis.remedies import CurrentSettings
+from vllm_worker.diagnosis.suspects import worth_suspecting
 from vllm_worker.engine import protocol
 from vllm_worker.plan import start_mode
 from vllm_worker.plan.engine_checks import takes_fp8_cache
@@ -16,6 +17,7 @@ from vllm_worker.startup.kernel_orders import order_for
 from vllm_worker.startup.precautions import MeasuredCache, Precautions
 from vllm_worker.startup.prepared import Prepared
 
+_OTHER_VARIABLES_OF_THE_ENGINE = ("LORA_MODULES", "TOKENIZER_NAME", "HF_HUB_OFFLINE", "PYTORCH_CUDA_ALLOC_CONF")
 _CONTEXT_MARGIN = 1.02  # for the rounding to whole blocks
 
 
@@ -151,4 +153,18 @@ def _current_settings(
         variables=variables | cured_variables,
         set_by_the_user=frozenset((*variables, *users_options)),
         fuses_all_reduce=start_mode.fuses_all_reduce(prepared.setup, options),
+        given=_given_by_the_user(prepared),
+        is_complete=True,
     )
+
+
+def _given_by_the_user(prepared: Prepared) -> dict[str, str]:
+    """A form sends false for every switch that is left alone."""
+    deployment = prepared.deployment
+    given = {name.upper(): as_text(value) for name, value in deployment.options.items() if value is not False}
+    for name in (*prepared.setup.schema.variables, *_OTHER_VARIABLES_OF_THE_ENGINE):
+        if name in deployment.env:
+            given[name] = deployment.env[name]
+    if deployment.adapters or deployment.settings.lora_sources:
+        del given["ENABLE_LORA"]  # the worker has set it
+    return worth_suspecting(given)

@@ -27,6 +27,7 @@ from vllm_worker.plan.advice import advised_plan, considering_the_pool
 from vllm_worker.plan.probe import probe
 from vllm_worker.plan.setup import Setup
 from vllm_worker.plan.verdict import Plan, make_plan
+from vllm_worker.startup import writable
 from vllm_worker.startup.compile_cache import with_stored_cache
 from vllm_worker.startup.prepared import Prepared
 from vllm_worker.startup.time_limit import silence_limit_s
@@ -53,6 +54,7 @@ def prepare(
     """
     began = time.monotonic()
     deployment = _read_and_log(environ, schema)
+    writable.check()
     if avoided:
         deployment = avoided.left_out_of(deployment)
     roots = cache.search_roots(deployment.settings, deployment.env)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from vllm_worker.diagnosis.wording import is_of_the_system, is_only_a_death, lasting_exception
+from vllm_worker.diagnosis.fixes import as_lasting_exception, is_of_the_system
+from vllm_worker.diagnosis.wording import is_only_a_death
 from vllm_worker.failures import Code, Failure, Fault
 from vllm_worker.startup.ladder import is_same_failure
 from vllm_worker.startup.precautions import Precautions
@@ -49,7 +50,7 @@ def _with_unknown_exception_judged(failures: Sequence[Failure]) -> Failure:
         return last
     if not any(is_same_failure(last, earlier) for earlier in failures[:-1]):
         return last
-    return lasting_exception(cause.exception, cause.exception_text or "", cause.phase)
+    return as_lasting_exception(last)
 
 
 def after_serving(failure: Failure) -> Failure:

@@ -1,9 +1,11 @@
 """`vllm-worker serve`, which is also handler.py, and `vllm-worker http`. Imports wait until vLLM's have begun."""
 
 import os
+import shlex
 from argparse import Namespace
 from pathlib import Path
 
+from vllm_worker.config import start_command
 from vllm_worker.engine.spawner import Spawner
 from vllm_worker.failures import Code, Failure
 
@@ -11,6 +13,10 @@ _TEST_INPUT_FILE = Path("test_input.json")  # the SDK's convention
 
 
 def run(args: Namespace) -> int:
+    words = getattr(args, "start_command", None)
+    if words:
+        is_unsplit = len(words) == 1
+        os.environ[start_command.VARIABLE] = words[0] if is_unsplit else shlex.join(words)
     spawner = Spawner(os.environ)
 
     from vllm_worker.config.deployment import worker_settings

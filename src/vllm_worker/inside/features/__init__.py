@@ -192,6 +192,7 @@ def report_fatal(error: BaseException) -> None:
     features = [_FEATURE_BY_FILE[code.co_filename] for code in codes if code.co_filename in _FEATURE_BY_FILE]
     functions = [code.co_name for code in codes]
     described: dict[str, Any] = {"chain": chain, "functions": functions[-100:], "features": features[-10:]}
+    described["files"] = [code.co_filename for code in codes[-100:]]
     if frames:
         # The text in the source of the function that raised it. A request can have written none of that.
         literals = [text for text in codes[-1].co_consts if isinstance(text, str)]
