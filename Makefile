@@ -8,11 +8,12 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 -o addopts="--import-mode=importlib --dist=loadfile"
 # Each start of vLLM costs half a minute, so the targets take one case of each kind. FULL=1 takes them all.
 CASES := $(if $(FULL),,-m 'not thorough')
-UV := $(if $(PIP_INDEX_URL),UV_DEFAULT_INDEX="$$PIP_INDEX_URL") $(BIN)/uv
+INDEX := $(if $(PIP_INDEX_URL),UV_DEFAULT_INDEX="$$PIP_INDEX_URL")
+UV := $(INDEX) $(BIN)/uv
 
 APT := $(if $(filter 0,$(shell id -u)),,sudo) sh -c 'apt-get update -qq && apt-get install -qq "$$0"'
 
-.PHONY: run test test-plain test-volume test-cuda test-gpu test-next test-next-cuda test-next-cpu try-next lint setup generate images lock test-clients
+.PHONY: run test test-plain test-volume test-cuda test-image test-gpu test-next test-next-cuda test-next-cpu try-next lint setup generate images lock test-clients
 
 run: setup
 	@MODEL_NAME="$(MODEL_NAME)" exec $(BIN)/vllm-worker local --port $(PORT) --demo $(if $(VERBOSE),--verbose)
@@ -32,6 +33,10 @@ test-volume: .venv/installed
 
 test-cuda: .venv/installed .venv-cuda/installed
 	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib $(CASES) tests/cuda
+
+# Needs root, buildah and bubblewrap. It builds the real Dockerfile on a stand-in for its base.
+test-image: .venv/installed .venv-cuda/installed
+	$(INDEX) $(BIN)/pytest -o addopts=--import-mode=importlib tests/image
 
 # Needs an NVIDIA GPU, and a Python with torch and pip. A few small wheels go into .venv-gpu, and that Python stays as it is.
 TORCH_PYTHON ?= python3
@@ -56,7 +61,7 @@ try-next: .venv/installed .venv-next/vllm-$(NEXT_VLLM)
 	$(BIN)/pytest -n 2 -o addopts=--import-mode=importlib tests/next -k 'not fit_and_deploy and not recipe'
 
 test-next-cpu: setup .venv-next/vllm-$(NEXT_VLLM)
-	$(BIN)/python -m tests.next.cpu_engine $(NEXT_VLLM) .venv-next/cpu
+	$(INDEX) $(BIN)/python -m tests.next.cpu_engine $(NEXT_VLLM) .venv-next/cpu
 	ENGINE_PYTHON=$(CURDIR)/.venv-next/cpu/bin/python $(PYTEST) $(addprefix tests/real/test_,recovery.py jobs.py agents.py)
 
 .venv-next/vllm-%: | .venv/installed
@@ -89,8 +94,8 @@ generate: setup
 # What each image's vLLM offers, which models may skip its compiler, and its kernels. It takes about an hour.
 # To move the newer image on: make images NEXT_VLLM=VERSION
 images: .venv/installed .venv-cuda/installed .venv-next/vllm-$(NEXT_VLLM)
-	$(BIN)/python -m builder.images default .venv-cuda/engine/bin/python
-	$(BIN)/python -m builder.images next .venv-next/engine/bin/python
+	$(INDEX) $(BIN)/python -m builder.images default .venv-cuda/engine/bin/python
+	$(INDEX) $(BIN)/python -m builder.images next .venv-next/engine/bin/python
 	$(BIN)/python -m benchmarks.steps --write --engine .venv-cuda/engine/bin/python
 	$(BIN)/python -m benchmarks.steps --write --engine .venv-next/engine/bin/python
 	$(BIN)/python -m tests.cuda.record_kernels .venv-cuda/engine/bin/python
