@@ -11,7 +11,7 @@ permissions:
 
 jobs:
   test:
-    uses: ./.github/workflows/test.yml
+    uses: ./.github/workflows/full.yml
 
   image:
     needs: test
@@ -45,5 +45,6 @@ jobs:
             next) suffix="-vllm${next%.*}"; arguments=(--build-arg "VLLM_VERSION=v$next") ;;
           esac
           image="ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME}${suffix}"
-          docker build "${arguments[@]}" --tag "$image" .
+          # Here no limit of RunPod's applies, so there is time for every kernel.
+          docker build "${arguments[@]}" --build-arg KERNEL_BUILD_SECONDS=3600 --tag "$image" .
           docker push "$image"
