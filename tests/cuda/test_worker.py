@@ -38,6 +38,11 @@ def wait_for_the_second_engine(endpoint):
     wait_for(endpoint, "Application startup complete", 2)
 
 
+def deprecations_in(log):
+    """Those of vLLM's own logger. In a start with no setting, only the worker can have caused one."""
+    return re.findall(r"WARNING [\d:\- ]+\[\w+\.py:\d+\] .*deprecated.*", log, re.IGNORECASE)
+
+
 def places_of_torch(endpoint):
     """All forks have it at one address, and a new interpreter has it at another."""
     maps = [Path(f"/proc/{process.pid}/maps").read_text() for process in endpoint.worker.family()]
@@ -127,6 +132,7 @@ def test_the_default_start_builds_no_kernel_that_the_image_has_and_the_next_meas
         assert "torch.compile took" not in first_log
         assert "Chosen for the start: START_MODE=fast" in first_log
         assert "Breakable CUDA graph enabled" in first_log
+        assert deprecations_in(first_log) == []
         assert "tilelang" not in Path(f"/proc/{endpoint.worker.engine_core().pid}/maps").read_text()
         assert "zombie" not in [process.status() for process in endpoint.worker.family()]
     assert [path.name for path in tmp_path.rglob("*.cubin")] == []

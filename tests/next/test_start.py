@@ -4,30 +4,19 @@ import re
 
 import pytest
 
-from tests.config.test_front_end import not_in_exactly_one_list, variables_of_the_front_end
 from tests.cuda.checkpoints import DENSE, write_checkpoint
-from tests.cuda.test_worker import EAGER, planned_and_measured_gib, wait_for, wait_for_the_second_engine
+from tests.cuda.test_worker import (
+    EAGER,
+    deprecations_in,
+    planned_and_measured_gib,
+    wait_for,
+    wait_for_the_second_engine,
+)
 from tests.support import CUDA_FEATURES
 from tests.support.endpoint import completion, deployed
 from tests.support.processes import run
-from vllm_worker.config import images
-from vllm_worker.engine.installation import Installation
-from vllm_worker.tools.check_vllm import flag_breaches
 
 pytestmark = pytest.mark.timeout(900)
-
-
-def test_it_has_all_that_the_worker_uses(image):
-    schema = Installation.find(image.env).stored_schema()
-    assert [*flag_breaches(schema), *schema.gaps] == []
-    assert {"bitsandbytes", "gguf"} <= schema.quantizations
-    assert not_in_exactly_one_list(variables_of_the_front_end(schema.vllm_folder)) == []
-
-
-def test_fit_and_deploy_know_this_release(image):
-    schema = Installation.find(image.env).stored_schema()
-    described = (images.NEXT.vllm, images.NEXT.flags.keys(), images.NEXT.architectures)
-    assert (schema.version, schema.flags.keys(), sorted(schema.architectures)) == described, "run make images"
 
 
 @pytest.mark.parametrize(
@@ -42,6 +31,7 @@ def test_it_starts_and_survives_a_kernel_fault(on_gpu, entrypoint, varied, tmp_p
         assert re.findall(r"The feature .* steps aside.*|The start failed.*", endpoint.worker.log) == []
         assert f"Features: {on}" in endpoint.worker.log
         assert "Graph capturing finished" in endpoint.worker.log
+        assert deprecations_in(endpoint.worker.log) == []
         (tmp_path / "fault").touch()
         failure = endpoint.failure(completion())
         assert (failure["code"], failure["retryable"]) == ("gpu_fault", True)

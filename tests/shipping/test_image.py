@@ -13,6 +13,7 @@ from tests.support.endpoint import completion, deployed
 from tests.support.hub import Repo
 from tests.support.image import DOCKERFILE, build_image, form_defaults
 from tests.support.processes import run, wait_until
+from vllm_worker.config import images
 from vllm_worker.engine.installation import Installation
 
 
@@ -75,3 +76,10 @@ def test_a_baked_model_answers_the_hubs_tests_on_the_forms_defaults_with_no_netw
         assert f"Weights are in {image.root}/baked-model" in endpoint.worker.log
     assert [output.get("model") or output["data"][0]["id"] for output in outputs] == [name] * len(outputs)
     assert hub.requests == []
+
+
+def test_the_lines_that_the_manual_says_to_edit_are_in_the_dockerfile():
+    rows = re.findall(r"\| `(ARG [^`]+)` \| `(ARG [^`]+)` \|", (ROOT / "docs/deploying.md").read_text())
+    assert len(rows) == 3
+    assert {old for old, _ in rows} <= set(DOCKERFILE.splitlines())
+    assert f"ARG VLLM_VERSION=v{images.NEXT.vllm}" in {new for _, new in rows}

@@ -16,6 +16,7 @@ HONOURED_BY_VLLM = """
     COHERE_IS_REASONING_MODEL DEFAULT_CHAT_TEMPLATE_KWARGS DISABLE_ACCESS_LOG_FOR_ENDPOINTS DISABLE_FASTAPI_DOCS
     DISABLE_UVICORN_ACCESS_LOG ENABLE_AUTO_TOOL_CHOICE ENABLE_FLASH_LATE_INTERACTION ENABLE_FORCE_INCLUDE_USAGE
     ENABLE_LOG_DELTAS ENABLE_LOG_OUTPUTS ENABLE_OFFLINE_DOCS ENABLE_PER_REQUEST_METRICS ENABLE_PROMPT_TOKENS_DETAILS
+    ENABLE_PROMPT_TOKEN_IDS ENDPOINT_PLUGIN_STOP_TIMEOUT
     ENABLE_REQUEST_ID_HEADERS EXCLUDE_TOOLS_WHEN_TOOL_CHOICE_NONE FINGERPRINT_MODE FINGERPRINT_VALUE LOG_ERROR_STACK
     LORA_MODULES MAX_LOG_LEN MAX_TOKENIZE_TOKENS MIDDLEWARE MM_TENSOR_REFS_CONFIG REASONING_EFFORT_MAP RESPONSE_ROLE
     RETURN_TOKENS_AS_TOKEN_IDS TOOL_CALL_PARSER TOOL_PARSER_PLUGIN TOOL_SERVER TOOL_STRICT_LEVEL
@@ -35,7 +36,7 @@ HONOURED_BY_VLLM = """
 HONOURED_BY_THE_WORKER = """
     ALLOW_CREDENTIALS ALLOWED_HEADERS ALLOWED_METHODS ALLOWED_ORIGINS API_KEY CONFIG HOST PORT ROOT_PATH
     SSE_KEEP_ALIVE_INTERVAL VLLM_API_KEY VLLM_AUDIO_FETCH_TIMEOUT VLLM_CPU_KVCACHE_SPACE VLLM_IMAGE_FETCH_TIMEOUT
-    VLLM_MEDIA_FETCH_MAX_RETRIES VLLM_MEDIA_URL_ALLOW_REDIRECTS VLLM_VIDEO_FETCH_TIMEOUT
+    VLLM_MEDIA_FETCH_MAX_RETRIES VLLM_MEDIA_URL_ALLOW_REDIRECTS VLLM_USE_MODELSCOPE VLLM_VIDEO_FETCH_TIMEOUT
 """.split()  # noqa: SIM905
 
 # Each is named in a warning, with this reason. A refusal would stop deployments that work.
@@ -70,7 +71,7 @@ class Switch:
     needs_one_worker: bool = False  # the routes read or change what one worker holds, and a queue has many
 
 
-_OF_A_SPLIT_DEPLOYMENT = r"/(v1/[\w/]+/(de)?render|inference/v1/generate)"
+_OF_A_SPLIT_DEPLOYMENT = r"/(v1/[\w/]+/(de)?render|inference/v1/(generate|render_fingerprint|abort_requests))"
 SWITCHES = (
     Switch("ENABLE_TOKENIZER_INFO_ENDPOINT", "/tokenizer_info"),
     Switch("ENABLE_SERVER_LOAD_TRACKING", "/load"),
@@ -79,6 +80,7 @@ SWITCHES = (
     Switch("TOKENS_ONLY", _OF_A_SPLIT_DEPLOYMENT),
     Switch("VLLM_ENABLE_RESPONSES_API_STORE", r"/v1/responses/(?!render)[\w.-]+(/cancel)?", needs_one_worker=True),
     Switch("VLLM_ALLOW_RUNTIME_LORA_UPDATING", r"/(v1/(un)?load_lora_adapter|adapters(/.+)?)", needs_one_worker=True),
+    Switch("ENABLE_SLEEP_MODE", "/checkpoint/(prepare|restore|status)", needs_one_worker=True),
     Switch("PROFILER_CONFIG", "/(start|stop)_profile", needs_one_worker=True),
     Switch("KV_EVENTS_CONFIG", "/kv_event_sources", needs_one_worker=True),
     Switch("ENABLE_ELASTIC_EP", "/(scale|is_scaling)_elastic_ep", needs_one_worker=True),
@@ -90,7 +92,7 @@ SWITCHES = (
         needs_one_worker=True,
     ),
 )
-_DOCS = r"/(docs|redoc|openapi\.json|static/[\w.-]+)"
+_DOCS = r"/(docs(/oauth2-redirect)?|redoc|openapi\.json|static/[\w.-]+)"
 _PLAIN_PATH = re.compile(r"(/\w[\w.-]*)+", re.ASCII)  # nothing that a server could decode or resolve to another path
 
 

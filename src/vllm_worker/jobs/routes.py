@@ -41,6 +41,7 @@ METHODS = {
     "/detokenize": "POST",
     MODELS: "GET",
     "/health": "GET",
+    "/health_generate": "GET",
     "/version": "GET",
     METRICS: "GET",
 }

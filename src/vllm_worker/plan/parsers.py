@@ -128,7 +128,7 @@ def parsers_for(metadata: Metadata, template: str | None) -> Parsers:
     from_a_recipe = _by_recipe(architecture)
     if from_a_recipe:
         return from_a_recipe
-    family = next((parsers for name, parsers in _BY_ARCHITECTURE.items() if architecture.startswith(name)), None)
+    family = by_architecture(architecture)
     if template is None:
         return family or Parsers("mistral" if metadata.has_mistral_tokenizer else None)
     behaviour = behaviour_of(template)
@@ -139,6 +139,11 @@ def parsers_for(metadata: Metadata, template: str | None) -> Parsers:
     tool = _by_marks(_TOOL_MARKS, template) if behaviour.takes_tools else None
     reasoning = _by_marks(_REASONING_MARKS, template) or _by_opening(behaviour, template, model_type)
     return Parsers(tool or ("mistral" if metadata.has_mistral_tokenizer else None), reasoning)
+
+
+def by_architecture(architecture: str) -> Parsers | None:
+    of_families = (parsers for name, parsers in _BY_ARCHITECTURE.items() if architecture.startswith(name))
+    return _by_recipe(architecture) or next(of_families, None)
 
 
 def _by_recipe(architecture: str) -> Parsers | None:

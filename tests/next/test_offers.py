@@ -1,0 +1,1 @@
+from tests.cuda.test_offers import *  # noqa: F403
