@@ -94,8 +94,9 @@ class Rig:
         env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TMPDIR": str(scratch), protocol.PIPE_VARIABLE: os.devnull}
         env |= {"VLLM_DISABLE_COMPILE_CACHE": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
         env |= {"NULL_GPU_ALLOWS_FORKS": "1"} | _RUNS_ON_THE_NULL_GPU_ENV
+        stand_ins = (null_gpu.NO_MACHINE_CODE, null_gpu.NO_CUTE_LAUNCHES)
         self._process = subprocess.Popen(
-            [engine_python, "-P", Path(__file__).with_name("steps_in_vllm.py"), LAUNCHER, null_gpu.NO_MACHINE_CODE],
+            [engine_python, "-P", Path(__file__).with_name("steps_in_vllm.py"), LAUNCHER, *stand_ins],
             env=engine_environment(env, None),
             stdin=subprocess.PIPE,
             stdout=None if verbose else subprocess.DEVNULL,

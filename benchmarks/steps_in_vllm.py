@@ -104,11 +104,12 @@ def run_in_a_fork(order):
     draft.rename(order["result"])
 
 
-def main(launcher, no_machine_code):
+def main(launcher, *stand_ins):
     runpy.run_path(launcher)["_load_package"]()
     fork = importlib.import_module("vllm_worker.inside.features.fork")
     fork.import_vllm(["fork", "cuda_start"])
-    runpy.run_path(no_machine_code)
+    for file in stand_ins:
+        runpy.run_path(file)
     do_what_every_engine_would()
     for line in sys.stdin:
         run_in_a_fork(json.loads(line))

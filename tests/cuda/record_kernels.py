@@ -26,7 +26,8 @@ def note(**call):
         print(call["compile"]["specialization_data"], file=file)
 
 triton.knobs.runtime.jit_cache_hook = note
-runpy.run_path({no_machine_code!r})
+for file in {stand_ins!r}:
+    runpy.run_path(file)
 """
 # With their real numbers of experts, by which vLLM chooses its kernels' tiles.
 FAMILIES = [
@@ -71,7 +72,7 @@ def watch_a_start(engine, scratch, variables, text_config):
     """Gives the recipes as JSON, in the order in which the start needed them."""
     record = scratch / "record"
     record.write_text("")
-    hook = HOOK.format(record=str(record), no_machine_code=str(null_gpu.NO_MACHINE_CODE))
+    hook = HOOK.format(record=str(record), stand_ins=[str(null_gpu.NO_MACHINE_CODE), str(null_gpu.NO_CUTE_LAUNCHES)])
     (scratch / "sitecustomize.py").write_text(hook)
     env = {"HOME": str(scratch), "XDG_CACHE_HOME": str(scratch), "PYTHONPATH": str(scratch)}
     env |= {"ENGINE_PYTHON": str(engine), "START_MODE": "fast", "ENGINE_FEATURES": "-prebuilt_kernels"}

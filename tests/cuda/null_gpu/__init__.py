@@ -16,6 +16,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 NO_MACHINE_CODE = HERE / "no_machine_code.py"
+NO_CUTE_LAUNCHES = HERE / "no_cute_launches.py"
 L40S = "1;NVIDIA L40S;45458;8;9"
 RTX_4090 = "1;NVIDIA GeForce RTX 4090;24084;8;9"
 TWO_A40 = "2;NVIDIA A40;45416;8;6"
