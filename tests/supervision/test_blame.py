@@ -1,4 +1,5 @@
 import contextlib
+from dataclasses import replace
 
 import pytest
 
@@ -30,7 +31,7 @@ def raised(exception, text="It is wrong at 0x1f", **details):
         ([failure("model_gated")], Whose.DEPLOYMENT, "model_gated"),
         ([failure("gpu_out_of_memory")] * 4, Whose.DEPLOYMENT, "gpu_out_of_memory"),
         ([raised("ValueError"), raised("ValueError", "It is wrong at 0x2e")], Whose.DEPLOYMENT, "invalid_config"),
-        ([raised("AssertionError", phase="weights")] * 2, Whose.DEPLOYMENT, "unsupported_model"),
+        ([replace(raised("AssertionError"), is_about_the_model=True)] * 2, Whose.DEPLOYMENT, "unsupported_model"),
         ([raised("ConnectionError")] * 2, Whose.HOST, "download_failed"),
         ([failure("gpu_unavailable")], Whose.HOST, "gpu_unavailable"),
         ([failure("gpu_fault", hardware=True)] * 2, Whose.HOST, "gpu_fault"),

@@ -85,6 +85,9 @@ def _steps(clues: Clues, touched: Sequence[str], now: CurrentSettings) -> list[s
         return [installation, _take_away(touched)] if touched else [installation]
 
     steps = [*_about_settings(clues, touched), *places.ways_around(clues, now)]
+    if "[Errno " in clues.text:  # the operating system would refuse another vLLM too
+        return [*steps, "check the file, folder or address that the error names", *_what_was_set(now)]
+
     newer_vllm = [f"use {NEWER_IMAGE}"]
     if places.shows_the_models_files(clues):
         newer_vllm.append("set MODEL_NAME to another checkpoint of the model")
