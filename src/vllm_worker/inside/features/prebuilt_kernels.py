@@ -74,18 +74,16 @@ def _start_helpers() -> list[int]:
         pid = os.fork()
         if pid == 0:
             try:
-                _help(last_first[helper::helpers], is_first=helper == 0)
+                _help(last_first[helper::helpers])
             finally:
                 os._exit(0)
         pids.append(pid)
     return pids
 
 
-def _help(kernels: list[Kernel], *, is_first: bool) -> None:
+def _help(kernels: list[Kernel]) -> None:
     os.nice(19)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # some modules use the card as they are imported, and would take memory
-    if is_first:
-        _build_driver_module()
     for kernel in kernels:
         with contextlib.suppress(Exception):  # vLLM then builds it, or fails, by itself
             _build(kernel)
@@ -103,12 +101,6 @@ def _cores() -> int:
         quota_us, period_us = map(int, _CPU_QUOTA.read_text().split())
         return min(cores, math.ceil(quota_us / period_us))
     return cores
-
-
-def _build_driver_module() -> None:
-    """Triton compiles it with gcc, against the host's driver, before its first kernel."""
-    with contextlib.suppress(Exception):
-        pkgutil.resolve_name("triton.backends.nvidia.driver:CudaUtils")()
 
 
 def _build_into(folder: Path, kernel: Kernel) -> None:
