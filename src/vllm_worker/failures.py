@@ -106,8 +106,8 @@ class Failure(Exception):
     remedy: str | None = None  # the fix without the advice to retry
     may_pass_elsewhere: bool = False  # a fault of the deployment on this card, but not on all that it can get
     is_explained: bool = False  # a rule knows its cause
-    is_about_the_model: bool = False  # no rule does, and the evidence points to the model rather than to a setting
     cures: tuple[dict[str, str], ...] = ()  # variables that the worker may set by itself, the likeliest to help first
+    is_about_the_model: bool = False  # with no rule, the evidence points to the model rather than to a setting
 
     @property
     def cause(self) -> Cause:

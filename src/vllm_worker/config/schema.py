@@ -38,9 +38,9 @@ class Schema:
     request_fields: dict[str, frozenset[str]] = field(default_factory=dict)  # by route
     template_folders: tuple[Path, ...] = ()
     reasoning_tokens: dict[str, list[str]] = field(default_factory=dict)  # what a parser needs in the vocabulary
-    variables: dict[str, str] = field(default_factory=dict)  # the kinds of vLLM's own, for config/vllm_variables.py
     is_elsewhere: bool = False  # it stands for the image, whose files are not on this machine
     gaps: tuple[str, ...] = ()  # what the worker does without on this vLLM, as sentences
+    variables: dict[str, str] = field(default_factory=dict)  # the kinds of vLLM's own, for config/vllm_variables.py
 
     @functools.cached_property
     def spellings(self) -> dict[str, tuple[str, bool]]:
