@@ -62,9 +62,12 @@ def test_fit_and_deploy_know_this_release(installed, described):
 
 
 def test_every_parser_of_its_recipes_can_be_chosen_and_no_rule_contradicts_one(installed, described):
+    """vLLM 0.32 ships no recipes, so it is held to those of the newer image."""
+    recipes = described.parsers or images.NEXT.parsers
+    recipes = {name: found for name, found in recipes.items() if name in installed.architectures}
     offered = installed.tool_parsers | installed.reasoning_parsers
-    assert len(described.parsers) > 30
-    for architecture, names in described.parsers.items():
+    assert len(recipes) > 30
+    for architecture, names in recipes.items():
         chosen = parsers.by_architecture(architecture)
         if chosen is None:  # the model's template decides
             assert set(names) <= parsers.known_parsers(), architecture
