@@ -137,8 +137,15 @@ def _had_to_fail(world, job, delivery, failure):
         max_replays = world.settings.max_job_replays
         has_had_its_replays = not max_replays or _replays_it_may_have_cost(world, delivery) > max_replays
         is_justified = job.request.kind in POISONS or has_had_its_replays or _has_several_poisons(world)
+        is_justified = is_justified or _could_not_be_tried(delivery)
     if not is_justified:
         yield f"fails for no good reason: {code}: {message}"
+
+
+def _could_not_be_tried(delivery):
+    """A job that two deaths accuse fails as retryable if the worker cannot send the trial that would prove it."""
+    lacked_descriptors = (delivery.host.lacks_descriptors_until_s or 0) > delivery.released_s
+    return lacked_descriptors and len(_deaths_during(delivery)) >= 2
 
 
 def _replays_it_may_have_cost(world, delivery):

@@ -59,6 +59,11 @@ def test_a_worker_with_no_file_descriptor_is_busy_and_keeps_its_engine():
     assert (outcomes(world), len(world.host.engines)) == ([True, ("worker_busy", True), True], 1)
 
 
+def test_an_accused_job_is_not_blamed_when_no_trial_can_be_sent():
+    events = [*jobs(1, **LONG), *death("bug", 3), *death("bug", 5), Event(5.5, "no file descriptors", 2)]
+    assert outcomes(played(events)) == [("engine_dead", True)]
+
+
 def test_an_error_in_the_clean_up_does_not_stop_the_restart():
     world = played(jobs(1, **LONG) + death("stuck", 5), hosts=(HostFaults(clean_up_raises=True),))
     assert (outcomes(world), len(world.hosts)) == ([True], 1)
