@@ -68,7 +68,7 @@ def test_every_parser_of_its_recipes_can_be_chosen_and_no_rule_contradicts_one(i
     offered = installed.tool_parsers | installed.reasoning_parsers
     assert len(recipes) > 30
     for architecture, names in recipes.items():
-        chosen = parsers.by_architecture(architecture)
+        chosen = parsers.by_recipe(architecture) or parsers.by_family(architecture)
         if chosen is None:  # the model's template decides
             assert set(names) <= parsers.known_parsers(), architecture
             continue

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from vllm_worker.config.values import version_numbers
+
 # vLLM serves one head of an architecture with the implementation of another.
 _HEAD = re.compile(r"(For[A-Z]\w*|LMHeadModel|ChatModel|EmbeddingModel|RewardModel|ClassificationModel|Model)$")
 _FOLDER = Path(__file__).parent
@@ -56,7 +58,7 @@ NEWER_IMAGE = f"an image with a newer vLLM (a tag that ends in {NEXT.tag_suffix}
 def retired() -> list[Image]:
     """Returns those of earlier releases, the oldest first. Their tags can still be deployed."""
     images = [Image.read(file) for file in _FOLDER.glob("image_*_*.json")]
-    return sorted(images, key=lambda image: _numbers(image.replaced_in or ""))
+    return sorted(images, key=lambda image: version_numbers(image.replaced_in or ""))
 
 
 def implements(known: Collection[str], architectures: Collection[str]) -> bool:
@@ -81,10 +83,6 @@ def named_by(reference: str) -> Image | None:
     if release is None:
         return None
     for image in retired():
-        if image.name == "default" and _numbers(release[1]) < _numbers(image.replaced_in or ""):
+        if image.name == "default" and version_numbers(release[1]) < version_numbers(image.replaced_in or ""):
             return image
     return DEFAULT
-
-
-def _numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)]

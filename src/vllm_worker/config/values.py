@@ -131,3 +131,7 @@ def closest(word: str, known: Iterable[str], cutoff: float = 0.75) -> str | None
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     match = closest(word, known)
     return f" (did you mean {match}?)" if match else ""
+
+
+def version_numbers(text: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in text.split(".") if part.isdecimal())

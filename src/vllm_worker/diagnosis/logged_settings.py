@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_worker.config import images
 from vllm_worker.diagnosis.remedies import CurrentSettings, Options
-from vllm_worker.diagnosis.suspects import worth_suspecting
+from vllm_worker.diagnosis.suspects import option_of, worth_suspecting
 
 _OPTION = re.compile(
     r"""\b(enforce_eager|quantization|tensor_parallel_size|kv_cache_dtype|gpu_memory_utilization|max_num_seqs"""
@@ -50,7 +50,7 @@ def _in_a_command(text: str) -> Iterator[tuple[str, str]]:
     by_alias = {alias: name for name, flag in flags.items() for alias in flag.get("aliases", ())}
     for command in _COMMAND.findall(text):
         for flag, value in _FLAG.findall(command):
-            name = by_alias.get(flag) or flag.removeprefix("--no-").removeprefix("--").replace("-", "_")
+            name = by_alias.get(flag) or option_of(flag)
             if name in flags:
                 yield name.upper(), value.strip(" \\'\"") or "true"
 

@@ -145,10 +145,14 @@ def named_in(text: str) -> list[str]:
     flags = images.DEFAULT.flags.keys() | images.NEXT.flags.keys()
     names = []
     for word in re.findall(r"--[a-z][\w-]+|\b[a-z]+(?:_[a-z0-9]+)+\b|\bVLLM_[A-Z0-9_]+", text):
-        name = word.removeprefix("--no-").removeprefix("--").replace("-", "_")
+        name = option_of(word)
         if (name in flags or name.startswith("VLLM_")) and not _HARMLESS.fullmatch(name.upper()):
             names.append(name.upper())
     return list(dict.fromkeys(names))[:_MAX_SUSPECTS]
+
+
+def option_of(flag: str) -> str:
+    return flag.removeprefix("--no-").removeprefix("--").replace("-", "_")
 
 
 def by_risk(names: Mapping[str, object]) -> list[str]:

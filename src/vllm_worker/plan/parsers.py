@@ -125,10 +125,10 @@ def parsers_for(metadata: Metadata, template: str | None) -> Parsers:
     if model_type in _BY_MODEL_TYPE:
         return _BY_MODEL_TYPE[model_type]
     architecture = "".join(metadata.checkpoint.architectures[:1])
-    from_a_recipe = _by_recipe(architecture)
+    from_a_recipe = by_recipe(architecture)
     if from_a_recipe:
         return from_a_recipe
-    family = by_architecture(architecture)
+    family = by_family(architecture)
     if template is None:
         return family or Parsers("mistral" if metadata.has_mistral_tokenizer else None)
     behaviour = behaviour_of(template)
@@ -141,12 +141,11 @@ def parsers_for(metadata: Metadata, template: str | None) -> Parsers:
     return Parsers(tool or ("mistral" if metadata.has_mistral_tokenizer else None), reasoning)
 
 
-def by_architecture(architecture: str) -> Parsers | None:
-    of_families = (parsers for name, parsers in _BY_ARCHITECTURE.items() if architecture.startswith(name))
-    return _by_recipe(architecture) or next(of_families, None)
+def by_family(architecture: str) -> Parsers | None:
+    return next((parsers for name, parsers in _BY_ARCHITECTURE.items() if architecture.startswith(name)), None)
 
 
-def _by_recipe(architecture: str) -> Parsers | None:
+def by_recipe(architecture: str) -> Parsers | None:
     """vLLM's recipe for an architecture decides where it names a parser that is newer than the rules here."""
     names = images.NEXT.parsers.get(architecture, ())
     return Parsers(*names) if any(name and name not in known_parsers() for name in names) else None
@@ -155,8 +154,8 @@ def _by_recipe(architecture: str) -> Parsers | None:
 @functools.cache
 def known_parsers() -> frozenset[str | None]:
     """Returns those that the rules can choose, and their kin."""
-    by_family = [*_BY_MODEL_TYPE.values(), *_OWN_PARSERS.values(), *_BY_ARCHITECTURE.values()]
-    names = [name for parsers in by_family for name in (parsers.tool, parsers.reasoning)]
+    of_families = [*_BY_MODEL_TYPE.values(), *_OWN_PARSERS.values(), *_BY_ARCHITECTURE.values()]
+    names = [name for parsers in of_families for name in (parsers.tool, parsers.reasoning)]
     names += [name for _, name in (*_TOOL_MARKS, *_REASONING_MARKS)]
     return frozenset([*names, *" ".join(_KIN).split()])
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from vllm_worker.config import images
 from vllm_worker.config.schema import Schema
-from vllm_worker.config.values import tidy, unquote
+from vllm_worker.config.values import tidy, unquote, version_numbers
 from vllm_worker.failures import invalid_request
 from vllm_worker.logs import is_secret_name
 from vllm_worker.plan.setup import MOST_CONCURRENCY, SIZE_OPTIONS, Parallel
@@ -111,23 +111,21 @@ def with_another_model(old: Endpoint, plan: Endpoint, schema: Schema, *, states_
 
 def with_cuda(endpoint: Endpoint, least: str) -> Endpoint:
     """Leaves out the hosts whose CUDA is older than that, and lets in none that was left out."""
-    versions = tuple(version for version in endpoint.cuda_versions if _version(version) >= _version(least))
+    versions = tuple(
+        version for version in endpoint.cuda_versions if version_numbers(version) >= version_numbers(least)
+    )
     if versions:
         return replace(endpoint, cuda_versions=versions)
-    return replace(endpoint, min_cuda=max(least, endpoint.min_cuda or least, key=_version), cuda_versions=())
+    return replace(endpoint, min_cuda=max(least, endpoint.min_cuda or least, key=version_numbers), cuda_versions=())
 
 
 def with_image(endpoint: Endpoint, typed: str) -> Endpoint:
     """The hosts change too only if the new image needs a newer CUDA than the old one did."""
     new = replace(endpoint, image=image_reference(typed))
     needed = cuda_for(new.image)
-    if images.named_by(new.image) and _version(needed) > _version(cuda_for(endpoint.image)):
+    if images.named_by(new.image) and version_numbers(needed) > version_numbers(cuda_for(endpoint.image)):
         return with_cuda(new, needed)
     return new
-
-
-def _version(text: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in text.split(".") if part.isdecimal())
 
 
 def with_flags(endpoint: Endpoint, args: Namespace) -> Endpoint:
