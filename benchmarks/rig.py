@@ -22,9 +22,9 @@ from huggingface_hub import constants
 
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
+from vllm_worker.local.endpoint import Board, local_endpoint, worker_environment
 from vllm_worker.model.download import Downloader
 from vllm_worker.model.parts import find_parts
-from vllm_worker.tools.local_endpoint import Board, local_endpoint, worker_environment
 
 ROOT = Path(__file__).parents[1]
 OUR_WORKER = [sys.executable, str(ROOT / "handler.py")]

@@ -6,7 +6,7 @@ import httpx2
 import pytest
 
 from tests.support.endpoint import in_thread
-from vllm_worker.tools.local_endpoint import local_endpoint
+from vllm_worker.local.endpoint import local_endpoint
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from benchmarks.rig import free_port
 from tests.support.processes import HANDLER, Product, wait_until
-from vllm_worker.tools.local_endpoint import local_endpoint, worker_environment
+from vllm_worker.local.endpoint import local_endpoint, worker_environment
 
 
 @contextlib.contextmanager

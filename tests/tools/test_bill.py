@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks import families
 from tests.support.models import LLAMA31_8B, llama, setup_for
+from vllm_worker.cost import bill
 from vllm_worker.plan.hardware import find_hardware
-from vllm_worker.tools import bill
 
 QWEN3_8B_GB = 16.4
 QWEN3_32B = llama(64, 5120, 25600, 64, 8, 151936, 40960) | {"head_dim": 128}

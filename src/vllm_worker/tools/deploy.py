@@ -16,11 +16,12 @@ from rich.console import RenderableType
 from vllm_worker.config.deployment import all_variables
 from vllm_worker.config.references import parse_reference
 from vllm_worker.config.values import parse_keys, unquote
+from vllm_worker.cost import bill
 from vllm_worker.failures import Code, Failure, invalid_request, quoted
 from vllm_worker.logs import keep_secret, redact
 from vllm_worker.model.hub import needs_a_token
 from vllm_worker.startup import time_limit
-from vllm_worker.tools import bill, changes, endpoint_file, offers, proposal
+from vllm_worker.tools import changes, endpoint_file, offers, proposal
 from vllm_worker.tools.endpoint import Endpoint, Json, endpoint_name, from_api, to_create, to_update, without_secrets
 from vllm_worker.tools.proposal import Proposal
 from vllm_worker.tools.rollout import Rollout

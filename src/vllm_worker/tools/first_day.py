@@ -11,9 +11,9 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from vllm_worker.cost.expected_speed import expected_speed
+from vllm_worker.cost.speed import Load
 from vllm_worker.jobs import routes, sse
-from vllm_worker.tools.expected_speed import expected_speed
-from vllm_worker.tools.speed import Load
 from vllm_worker.units import gib
 
 STREAMS = 30

@@ -11,6 +11,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from vllm_worker.config.flags import Options, as_text, as_variables
+from vllm_worker.cost.ranking import READING_FIRST_TOKEN_S, READING_TOKENS_PER_S, Offer, best_of
 from vllm_worker.failures import Failure, invalid_request
 from vllm_worker.plan import report
 from vllm_worker.plan.engine_checks import has_a_draft_head, takes_fp8_cache
@@ -21,7 +22,6 @@ from vllm_worker.plan.variants import task_of
 from vllm_worker.tools import changes, endpoint_file, offers
 from vllm_worker.tools.endpoint import endpoint_name, image_reference
 from vllm_worker.tools.planning import Requirements, read_requirements
-from vllm_worker.tools.ranking import READING_FIRST_TOKEN_S, READING_TOKENS_PER_S, Offer, best_of
 from vllm_worker.tools.variables import with_local_files
 
 _WORTH_SAYING = 0.85  # of the price, or of the time per token

@@ -8,13 +8,13 @@ from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 
+from vllm_worker.cost import bill
+from vllm_worker.cost.ranking import UNESTIMATED_REQUEST_S, Offer
+from vllm_worker.cost.speed import RANGE_FACTOR
 from vllm_worker.logs import redact
 from vllm_worker.plan import report
 from vllm_worker.plan.variants import task_of
-from vllm_worker.tools import bill
 from vllm_worker.tools.endpoint import Endpoint, in_the_consoles_words
-from vllm_worker.tools.ranking import UNESTIMATED_REQUEST_S, Offer
-from vllm_worker.tools.speed import RANGE_FACTOR
 from vllm_worker.tools.variables import masked
 
 _WIDTH = 80

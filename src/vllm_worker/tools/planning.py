@@ -11,6 +11,9 @@ from vllm_worker.config.deployment import Deployment, read_deployment
 from vllm_worker.config.references import is_only_on_a_volume
 from vllm_worker.config.schema import Schema, shipped_schema
 from vllm_worker.config.values import unquote
+from vllm_worker.cost import bill, ranking
+from vllm_worker.cost.ranking import Offer
+from vllm_worker.cost.speed import Load
 from vllm_worker.engine.installation import Installation
 from vllm_worker.failures import Code, Failure, invalid_request
 from vllm_worker.model.checkpoint import Checkpoint
@@ -20,10 +23,7 @@ from vllm_worker.plan.advice import advised_plan
 from vllm_worker.plan.hardware import GPU_COUNTS, POOLS, PRICES_AS_OF, Card, Pool, find_pool, pools_in_catalogue
 from vllm_worker.plan.setup import Parallel, Setup
 from vllm_worker.plan.verdict import make_plan
-from vllm_worker.tools import bill, ranking
 from vllm_worker.tools.endpoint import Endpoint
-from vllm_worker.tools.ranking import Offer
-from vllm_worker.tools.speed import Load
 from vllm_worker.tools.variables import Variables, for_planning, is_setting
 from vllm_worker.units import GIB
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vllm_worker.config.flags import AUTO_CONTEXT
+from vllm_worker.cost import bill
+from vllm_worker.cost.speed import Load, Speed, estimate_speed, requests_at_once, requests_held
 from vllm_worker.plan.advice import CLOSE_PRICE, is_comfortable
 from vllm_worker.plan.hardware import GPU_COUNTS, Pool
 from vllm_worker.plan.setup import Setup
 from vllm_worker.plan.start_mode import choose_start
 from vllm_worker.plan.variants import task_of
 from vllm_worker.plan.verdict import Plan, make_plan
-from vllm_worker.tools import bill
-from vllm_worker.tools.speed import Load, Speed, estimate_speed, requests_at_once, requests_held
 
 READING_TOKENS_PER_S = 15
 READING_FIRST_TOKEN_S = 10

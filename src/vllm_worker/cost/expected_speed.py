@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import shipped_schema
+from vllm_worker.cost.speed import RANGE_FACTOR, Load, estimate_speed
 from vllm_worker.failures import Failure
 from vllm_worker.model.parts import find_parts
 from vllm_worker.plan.hardware import find_hardware
 from vllm_worker.plan.setup import Parallel, Setup
 from vllm_worker.plan.verdict import make_plan
-from vllm_worker.tools.speed import RANGE_FACTOR, Load, estimate_speed
 
 
 def expected_speed(reported: Mapping[str, str], load: Load) -> str:

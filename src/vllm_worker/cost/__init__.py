@@ -1,0 +1,1 @@
+"""Speed, the bill, and the offers that they rank."""
