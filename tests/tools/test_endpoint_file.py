@@ -6,8 +6,8 @@ import yaml
 
 from tests.support.hub import COMMIT, Repo
 from tests.support.models import LLAMA31_8B, repo_files
+from vllm_worker.endpoint import file as endpoint_file
 from vllm_worker.failures import Failure
-from vllm_worker.tools import endpoint_file
 
 CLEAN = """name: prod
 image: example/worker:v0.3.0

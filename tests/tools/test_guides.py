@@ -10,7 +10,7 @@ from tests.support.hub import COMMIT, Repo
 from tests.support.manual import blocks
 from tests.support.models import llama, repo_files, safetensors_header
 from tests.support.processes import run
-from vllm_worker.tools import endpoint_file
+from vllm_worker.endpoint import file as endpoint_file
 
 QWEN3_8B = llama(36, 4096, 12288, 32, 8, 151936, 40960)
 QWEN3_8B_PARAMETERS = 8_190_735_360

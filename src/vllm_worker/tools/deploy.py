@@ -17,17 +17,19 @@ from vllm_worker.config.deployment import all_variables
 from vllm_worker.config.references import parse_reference
 from vllm_worker.config.values import parse_keys, unquote
 from vllm_worker.cost import bill
+from vllm_worker.endpoint import changes, proposal
+from vllm_worker.endpoint import file as endpoint_file
+from vllm_worker.endpoint.api import RunPodApi
+from vllm_worker.endpoint.proposal import Proposal
+from vllm_worker.endpoint.rollout import Rollout
+from vllm_worker.endpoint.settings import Endpoint, Json, endpoint_name, from_api, to_create, to_update, without_secrets
+from vllm_worker.endpoint.variables import Variables, current, for_planning, holds_secret, spelled, with_local_files
 from vllm_worker.failures import Code, Failure, invalid_request, quoted
 from vllm_worker.logs import keep_secret, redact
 from vllm_worker.model.hub import needs_a_token
 from vllm_worker.startup import time_limit
-from vllm_worker.tools import changes, endpoint_file, offers, proposal
-from vllm_worker.tools.endpoint import Endpoint, Json, endpoint_name, from_api, to_create, to_update, without_secrets
-from vllm_worker.tools.proposal import Proposal
-from vllm_worker.tools.rollout import Rollout
-from vllm_worker.tools.runpod_api import RunPodApi
+from vllm_worker.tools import offers
 from vllm_worker.tools.smoke import base_url, how_to_call, smoke
-from vllm_worker.tools.variables import Variables, current, for_planning, holds_secret, spelled, with_local_files
 
 DIFFERS = 3  # the exit code of --diff; 1 is a failure, and 2 a wrong flag
 _CHECK_BESIDE_THE_START_S = 900  # a host may have to pull the image first

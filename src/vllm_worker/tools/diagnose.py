@@ -6,10 +6,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from vllm_worker.config.values import decode_text
+from vllm_worker.endpoint.api import RunPodApi, endpoint_id
+from vllm_worker.endpoint.workers import cause_in, first_cause, of_this_release
 from vllm_worker.failures import Failure, invalid_request
 from vllm_worker.logs import redact
-from vllm_worker.tools.runpod_api import RunPodApi, endpoint_id
-from vllm_worker.tools.workers import cause_in, first_cause, of_this_release
 
 
 def run(args: Namespace) -> int:

@@ -12,6 +12,11 @@ from rich.console import RenderableType
 
 from vllm_worker.config.flags import Options, as_text, as_variables
 from vllm_worker.cost.ranking import READING_FIRST_TOKEN_S, READING_TOKENS_PER_S, Offer, best_of
+from vllm_worker.endpoint import changes
+from vllm_worker.endpoint import file as endpoint_file
+from vllm_worker.endpoint.planning import Requirements, read_requirements
+from vllm_worker.endpoint.settings import endpoint_name, image_reference
+from vllm_worker.endpoint.variables import with_local_files
 from vllm_worker.failures import Failure, invalid_request
 from vllm_worker.plan import report
 from vllm_worker.plan.engine_checks import has_a_draft_head, takes_fp8_cache
@@ -19,10 +24,7 @@ from vllm_worker.plan.quantization import precision
 from vllm_worker.plan.setup import Setup
 from vllm_worker.plan.start_mode import choose_start
 from vllm_worker.plan.variants import task_of
-from vllm_worker.tools import changes, endpoint_file, offers
-from vllm_worker.tools.endpoint import endpoint_name, image_reference
-from vllm_worker.tools.planning import Requirements, read_requirements
-from vllm_worker.tools.variables import with_local_files
+from vllm_worker.tools import offers
 
 _WORTH_SAYING = 0.85  # of the price, or of the time per token
 _SLIGHTLY_DEARER = 1.5

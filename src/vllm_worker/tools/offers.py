@@ -11,11 +11,11 @@ from rich.table import Table
 from vllm_worker.cost import bill
 from vllm_worker.cost.ranking import UNESTIMATED_REQUEST_S, Offer
 from vllm_worker.cost.speed import RANGE_FACTOR
+from vllm_worker.endpoint.settings import Endpoint, in_the_consoles_words
+from vllm_worker.endpoint.variables import masked
 from vllm_worker.logs import redact
 from vllm_worker.plan import report
 from vllm_worker.plan.variants import task_of
-from vllm_worker.tools.endpoint import Endpoint, in_the_consoles_words
-from vllm_worker.tools.variables import masked
 
 _WIDTH = 80
 _LONGER_IDLE_TIMEOUTS_S = (60, 600)

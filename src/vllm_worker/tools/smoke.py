@@ -13,10 +13,10 @@ from typing import Any
 import aiohttp
 
 from vllm_worker.config.values import unquote
+from vllm_worker.endpoint.first_day import CheckError, FirstDay, expect
 from vllm_worker.engine.client import silence
 from vllm_worker.failures import Code
 from vllm_worker.jobs import routes, sse
-from vllm_worker.tools.first_day import CheckError, FirstDay, expect
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from vllm_worker.config.deployment import all_variables, read_deployment, worker
 from vllm_worker.config.references import is_only_on_a_volume
 from vllm_worker.config.schema import shipped_schema
 from vllm_worker.cost.ranking import Offer, with_enough_workers
+from vllm_worker.endpoint import changes
+from vllm_worker.endpoint.planning import Requirements, cuda_for, named_pool, read_requirements, states_a_load
+from vllm_worker.endpoint.settings import Endpoint, image_reference
+from vllm_worker.endpoint.variables import Variables, current, for_planning, holds_secret, is_reference, is_setting
 from vllm_worker.failures import Code, Failure, invalid_request
 from vllm_worker.plan.advice import advised_plan
-from vllm_worker.tools import changes
-from vllm_worker.tools.endpoint import Endpoint, image_reference
-from vllm_worker.tools.planning import Requirements, cuda_for, named_pool, read_requirements, states_a_load
-from vllm_worker.tools.variables import Variables, current, for_planning, holds_secret, is_reference, is_setting
 
 
 @dataclass(frozen=True)

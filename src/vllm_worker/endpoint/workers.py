@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 
 from vllm_worker.diagnosis.pasted_log import diagnose_log
+from vllm_worker.endpoint.api import Json, RunPodApi
 from vllm_worker.failures import Code, Failure
-from vllm_worker.tools.runpod_api import Json, RunPodApi
 
 # Docker's own words, which it writes in lower case. Python's errors of HTTP and of the system begin with a capital.
 _PULLS = (

@@ -9,12 +9,12 @@ from vllm_worker.config.schema import Schema
 from vllm_worker.config.values import tidy, unquote, version_numbers
 from vllm_worker.cost.ranking import Offer
 from vllm_worker.cost.speed import Load, requests_held
+from vllm_worker.endpoint.planning import Requirements, cuda_for
+from vllm_worker.endpoint.settings import Endpoint, image_reference
+from vllm_worker.endpoint.variables import Variables, is_reference, is_setting
 from vllm_worker.failures import invalid_request
 from vllm_worker.logs import is_secret_name
 from vllm_worker.plan.setup import MOST_CONCURRENCY, SIZE_OPTIONS, Parallel
-from vllm_worker.tools.endpoint import Endpoint, image_reference
-from vllm_worker.tools.planning import Requirements, cuda_for
-from vllm_worker.tools.variables import Variables, is_reference, is_setting
 
 HTTP_PORT = 80
 _DISK_BESIDE_THE_MODEL_GB = 20  # compile caches, adapters and partial downloads

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import httpx2
 
+from vllm_worker.endpoint.api import Json, RunPodApi
+from vllm_worker.endpoint.workers import THROTTLED, are_all_throttled, first_cause, of_this_release
 from vllm_worker.failures import CODES, Code, Failure, quoted
 from vllm_worker.jobs import routes
-from vllm_worker.tools.runpod_api import Json, RunPodApi
-from vllm_worker.tools.workers import THROTTLED, are_all_throttled, first_cause, of_this_release
 
 _POLL_S = 1
 _HELD_OPEN_S = 30  # a load balancer wakes a worker for a request that waits

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_worker.config.values import unquote
+from vllm_worker.endpoint.variables import Variables, masked
 from vllm_worker.failures import invalid_request, quoted
-from vllm_worker.tools.variables import Variables, masked
 
 Json = dict[str, Any]
 

@@ -14,6 +14,8 @@ from vllm_worker.config.values import unquote
 from vllm_worker.cost import bill, ranking
 from vllm_worker.cost.ranking import Offer
 from vllm_worker.cost.speed import Load
+from vllm_worker.endpoint.settings import Endpoint
+from vllm_worker.endpoint.variables import Variables, for_planning, is_setting
 from vllm_worker.engine.installation import Installation
 from vllm_worker.failures import Code, Failure, invalid_request
 from vllm_worker.model.checkpoint import Checkpoint
@@ -23,8 +25,6 @@ from vllm_worker.plan.advice import advised_plan
 from vllm_worker.plan.hardware import GPU_COUNTS, POOLS, PRICES_AS_OF, Card, Pool, find_pool, pools_in_catalogue
 from vllm_worker.plan.setup import Parallel, Setup
 from vllm_worker.plan.verdict import make_plan
-from vllm_worker.tools.endpoint import Endpoint
-from vllm_worker.tools.variables import Variables, for_planning, is_setting
 from vllm_worker.units import GIB
 
 
@@ -218,7 +218,7 @@ def _retagged(reference: str, image: images.Image) -> str:
 
 
 def _catalogue() -> Sequence[Pool]:
-    from vllm_worker.tools.runpod_api import RunPodApi  # its HTTP client is slow to import
+    from vllm_worker.endpoint.api import RunPodApi  # its HTTP client is slow to import
 
     with RunPodApi() as api:
         pools = pools_in_catalogue(api.gpus())

@@ -13,10 +13,10 @@ import yaml
 
 from vllm_worker.config.references import parse_reference
 from vllm_worker.config.values import decode_text, did_you_mean, parse_choice, parse_float, parse_int, unquote
+from vllm_worker.endpoint.settings import FLASHBOOT, LONGEST_IDLE_TIMEOUT_S, Endpoint, image_reference
+from vllm_worker.endpoint.variables import SECRET_REFERENCE, Variables, current, holds_secret, spelled, with_local_files
 from vllm_worker.failures import Code, Failure, quoted
 from vllm_worker.plan.hardware import find_pool
-from vllm_worker.tools.endpoint import FLASHBOOT, LONGEST_IDLE_TIMEOUT_S, Endpoint, image_reference
-from vllm_worker.tools.variables import SECRET_REFERENCE, Variables, current, holds_secret, spelled, with_local_files
 
 _LARGEST_FILE_BYTES = 2**20
 _AS_VARIABLES = {"model": "MODEL_NAME", "revision": "MODEL_REVISION"}
