@@ -1,28 +1,14 @@
 """The `vllm-worker` command. It imports only what the chosen command needs."""
 
 import argparse
+import importlib
 import io
 import os
-import pkgutil
 import re
 import sys
 from collections.abc import Callable, Sequence
 
 from vllm_worker import __version__, lifetime
-
-_FUNCTIONS = {
-    "fit": "fit:run",
-    "deploy": "deploy:run",
-    "local": "local:run",
-    "http": "serve:run_http",
-    "serve": "serve:run",
-    "install-engine": "install_engine:run",
-    "diagnose": "diagnose:run",
-    "bake": "image:run_bake",
-    "build-kernels": "image:run_build_kernels",
-    "smoke": "smoke:run",
-    "check-vllm": "check_vllm:run",
-}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -182,7 +168,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name or a quote that the terminal cannot show
     try:
-        exit_code: int = pkgutil.resolve_name(f"vllm_worker.tools.{_FUNCTIONS[args.command]}")(args)
+        command = importlib.import_module(f"vllm_worker.commands.{args.command.replace('-', '_')}")
+        exit_code: int = command.run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `fit | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

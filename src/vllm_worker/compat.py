@@ -13,17 +13,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_PACKAGES = ("commands", "fit", "serving.local")
+_PACKAGES = ("fit", "serving.local")
 _MODULES = {
-    "commands.bake": "tools.image",
-    "commands.check_vllm": "tools.check_vllm",
-    "commands.diagnose": "tools.diagnose",
-    "commands.fit": "tools.fit",
-    "commands.http": "tools.serve",
-    "commands.install_engine": "tools.install_engine",
-    "commands.local": "tools.local",
-    "commands.serve": "tools.serve",
-    "commands.smoke": "tools.smoke",
     "config.baked": "config.sources",
     "config.tool_parsers": "plan.parsers",
     "engine.compile_cache": "startup.compile_cache",
@@ -34,7 +25,7 @@ _MODULES = {
     "engine.head_start": "engine.spawner",
     "engine.launcher": "startup.launcher",
     "engine.output": "engine.log_reader",
-    "engine.packages": "tools.install_engine",
+    "engine.packages": "commands.install_engine",
     "engine.preflight": "startup.preflight",
     "engine.process": "engine.engine_process",
     "engine.recovery": "startup.ladder",
@@ -68,8 +59,6 @@ _MODULES = {
 }
 # Names that were changed, or that did not move with their module.
 _NAMES = {
-    "commands.bake": {"run": "tools.image:run_bake"},
-    "commands.http": {"run": "tools.serve:run_http"},
     "engine.diagnosis": {"diagnose_log": "diagnosis.pasted_log:diagnose_log"},
     "engine.extras": {"PACE_S": "compat:_PACE_KEY"},
     "engine.forkserver": {"Event": "engine.protocol:Message"},
@@ -82,7 +71,6 @@ _NAMES = {
         "safer_options": "compat:_safer_options",
         "after_failed_start": "compat:_after_failed_start",
     },
-    "commands.fit": {"Result": "compat:_FitResult"},
     "fit.case": {"Case": "plan.setup:Setup"},
     "jobs.exchange": {"Timing": "compat:Timing", "Exchange": "compat:Exchange"},
     "serving.queued_job": {"work_on": "compat:_work_on"},
@@ -96,7 +84,7 @@ _MEMBERS = {
 }
 _OLD_PARAMETERS = {"setup": "case", "precautions": "caution", "spawner": "head_start", "suspicion": "standing"}
 _PACE_KEY = "vllm_worker_pace_s"
-_FitResult = tuple[dict[str, Any], list[str]]
+FitResult = tuple[dict[str, Any], list[str]]
 
 
 class OldNames:

@@ -7,12 +7,12 @@ import pytest
 from tests.config.test_front_end import not_in_exactly_one_list, variables_of_the_front_end
 from tests.support import ROOT
 from tests.support.processes import run
+from vllm_worker.commands.check_vllm import flag_breaches
 from vllm_worker.config import images
 from vllm_worker.config.front_end import SWITCHES, FrontEnd
 from vllm_worker.engine.installation import Installation
 from vllm_worker.jobs import routes
 from vllm_worker.plan import parsers
-from vllm_worker.tools.check_vllm import flag_breaches
 
 pytestmark = pytest.mark.timeout(900)
 ALL_ROUTES_ON = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_ENABLE_COHERE_API": "1"}

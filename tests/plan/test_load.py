@@ -6,11 +6,11 @@ import pytest
 
 from tests.support.models import LLAMA3_70B, LLAMA31_8B, QWEN3_30B_A3B, setup_for
 from tests.support.processes import cli
+from vllm_worker.commands.fit import draft_head_hint
 from vllm_worker.cost.ranking import best_of, offer_of
 from vllm_worker.cost.speed import Load, estimate_speed
 from vllm_worker.plan.hardware import CARDS, POOLS, find_hardware, find_pool, pools_in_catalogue
 from vllm_worker.plan.verdict import make_plan
-from vllm_worker.tools.fit import draft_head_hint
 from vllm_worker.units import GIB
 
 

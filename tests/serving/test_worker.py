@@ -1,10 +1,10 @@
 import pytest
 
+from vllm_worker.commands.smoke import base_url
 from vllm_worker.endpoint.first_day import flaw_of
 from vllm_worker.engine.engine_process import Facts
 from vllm_worker.jobs.sse import Event
 from vllm_worker.serving.worker import concurrency_for
-from vllm_worker.tools.smoke import base_url
 
 
 @pytest.mark.parametrize(

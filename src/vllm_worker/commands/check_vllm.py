@@ -8,10 +8,10 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
+from vllm_worker.commands.install_engine import pip_install
 from vllm_worker.config.schema import WITHOUT_ENGINE, Schema, parse_schema
 from vllm_worker.engine.installation import Installation, engine_environment
 from vllm_worker.failures import Code, Failure
-from vllm_worker.tools.install_engine import pip_install
 
 
 def run(args: Namespace) -> int:

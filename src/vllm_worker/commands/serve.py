@@ -1,4 +1,4 @@
-"""`vllm-worker serve`, which is also handler.py, and `vllm-worker http`. Imports wait until vLLM's have begun."""
+"""`vllm-worker serve`, which is also handler.py. Imports wait until vLLM's have begun."""
 
 import os
 import shlex
@@ -40,12 +40,3 @@ def run(args: Namespace) -> int:
 
     job_input = read_test_input(_TEST_INPUT_FILE.read_bytes() if args.test_input is None else args.test_input)
     run_worker(spawner, lambda worker: run_one_job(job_input, worker))
-
-
-def run_http(args: Namespace) -> int:
-    os.environ["WORKER_MODE"] = "http"
-    spawner = Spawner(os.environ)
-
-    from vllm_worker.serving.ways_in import serve_http
-
-    serve_http(spawner, args.host, args.port)

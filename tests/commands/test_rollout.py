@@ -8,9 +8,9 @@ from aiohttp import web
 
 from tests.support.endpoint import in_thread, serving
 from tests.support.runpod_api import job_urls, worker
+from vllm_worker.commands import deploy, smoke
 from vllm_worker.endpoint import rollout
 from vllm_worker.failures import Code, Failure
-from vllm_worker.tools import deploy, smoke
 
 UPDATE = ("deploy", "--name", "prod", "--image", "example/worker:new", "--yes")
 OLD = worker("old", is_stale=True)

@@ -13,6 +13,8 @@ from pathlib import Path
 import httpx2
 from rich.console import RenderableType
 
+from vllm_worker.commands import offers
+from vllm_worker.commands.smoke import base_url, how_to_call, smoke
 from vllm_worker.config.deployment import all_variables
 from vllm_worker.config.references import parse_reference
 from vllm_worker.config.values import parse_keys, unquote
@@ -28,8 +30,6 @@ from vllm_worker.failures import Code, Failure, invalid_request, quoted
 from vllm_worker.logs import keep_secret, redact
 from vllm_worker.model.hub import needs_a_token
 from vllm_worker.startup import time_limit
-from vllm_worker.tools import offers
-from vllm_worker.tools.smoke import base_url, how_to_call, smoke
 
 DIFFERS = 3  # the exit code of --diff; 1 is a failure, and 2 a wrong flag
 _CHECK_BESIDE_THE_START_S = 900  # a host may have to pull the image first

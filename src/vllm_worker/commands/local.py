@@ -22,11 +22,11 @@ from rich.progress import (
 )
 
 from vllm_worker import lifetime
+from vllm_worker.commands.smoke import SAMPLES, TEXT, Sample, how_to_call
 from vllm_worker.failures import Code, Failure
 from vllm_worker.jobs import sse
 from vllm_worker.local.endpoint import local_endpoint, worker_environment
 from vllm_worker.logs import PROGRESS_VARIABLE
-from vllm_worker.tools.smoke import SAMPLES, TEXT, Sample, how_to_call
 
 _NO_LIMIT_ON_A_START = {"RUNPOD_INIT_TIMEOUT": "86400"}
 _PHASES = {

@@ -10,6 +10,8 @@ from typing import Any
 
 from rich.console import RenderableType
 
+from vllm_worker.commands import offers
+from vllm_worker.compat import FitResult as Result  # noqa: F401
 from vllm_worker.config.flags import Options, as_text, as_variables
 from vllm_worker.cost.ranking import READING_FIRST_TOKEN_S, READING_TOKENS_PER_S, Offer, best_of
 from vllm_worker.endpoint import changes
@@ -24,7 +26,6 @@ from vllm_worker.plan.quantization import precision
 from vllm_worker.plan.setup import Setup
 from vllm_worker.plan.start_mode import choose_start
 from vllm_worker.plan.variants import task_of
-from vllm_worker.tools import offers
 
 _WORTH_SAYING = 0.85  # of the price, or of the time per token
 _SLIGHTLY_DEARER = 1.5

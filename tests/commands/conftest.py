@@ -7,9 +7,9 @@ import pytest
 from tests.support.models import LLAMA3_70B, LLAMA31_8B
 from tests.support.runpod_api import job_urls, stand_in
 from vllm_worker import cli, logs
+from vllm_worker.commands import deploy
 from vllm_worker.endpoint import api as runpod_api
 from vllm_worker.endpoint import rollout
-from vllm_worker.tools import deploy
 
 
 @dataclass

@@ -1,30 +1,26 @@
-"""The steps of an image's build: `vllm-worker bake` and `vllm-worker build-kernels`. They need no GPU."""
+"""`vllm-worker bake`, a step of an image's build. It needs no GPU."""
 
-import json
 import os
 import shutil
-import subprocess
 import zipfile
 from argparse import Namespace
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import Schema, shipped_schema
 from vllm_worker.config.sources import write_baked
-from vllm_worker.engine.installation import Installation, engine_environment
-from vllm_worker.engine.protocol import KernelOrder
+from vllm_worker.engine.installation import Installation
 from vllm_worker.failures import Failure, invalid_request
 from vllm_worker.model.download import Downloader
 from vllm_worker.model.parts import find_parts
 from vllm_worker.plan.advice import failure_on_any_card
 from vllm_worker.plan.hardware import POOLS
 from vllm_worker.plan.setup import Setup
-from vllm_worker.startup import kernel_orders
 from vllm_worker.startup.compile_cache import FOLDER
 
 
-def run_bake(args: Namespace) -> int:
+def run(args: Namespace) -> int:
     schema = _schema_of_this_image()
     deployment = read_deployment(os.environ, schema, baked=False)
     target = deployment.settings.baked_model_dir
@@ -61,23 +57,3 @@ def _take_in(cache: Path, target: Path) -> None:
         (target / archive.parent.name).mkdir(parents=True, exist_ok=True)
         shutil.copyfile(archive, target / archive.relative_to(cache))
         print(f"The compile cache {archive.relative_to(cache)} is taken in")
-
-
-def run_build_kernels(args: Namespace) -> int:
-    installation = Installation.find(os.environ)
-    orders = json.dumps([asdict(order) for order in _orders(args)])
-    command = installation.command("features.prebuilt_kernels", str(installation.kernels), orders, str(args.seconds))
-    return subprocess.run(command, env=engine_environment(os.environ, None)).returncode
-
-
-def _orders(args: Namespace) -> list[KernelOrder]:
-    architectures = args.architectures or kernel_orders.ARCHITECTURES
-    if args.vocabularies:
-        return kernel_orders.orders_for_vocabularies(architectures, args.vocabularies)
-    if not getattr(args, "own_model", False):
-        return kernel_orders.orders_for_the_image(architectures)
-
-    deployment = read_deployment(os.environ, shipped_schema())
-    checkpoint = find_parts(deployment, planning_only=True).metadata.checkpoint
-    orders = [kernel_orders.order_for(checkpoint, architecture) for architecture in architectures]
-    return [order for order in orders if order]

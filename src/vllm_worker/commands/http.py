@@ -1,0 +1,15 @@
+"""`vllm-worker http`. Imports wait until vLLM's have begun."""
+
+import os
+from argparse import Namespace
+
+from vllm_worker.engine.spawner import Spawner
+
+
+def run(args: Namespace) -> int:
+    os.environ["WORKER_MODE"] = "http"
+    spawner = Spawner(os.environ)
+
+    from vllm_worker.serving.ways_in import serve_http
+
+    serve_http(spawner, args.host, args.port)
