@@ -28,9 +28,16 @@ def description(schema: Schema, source: Path) -> str:
         f'"flags": {_one_on_a_line(flags)}',
         f'"variables": {_one_on_a_line(schema.variables)}',
         f'"parsers": {_one_on_a_line(parsers_by_architecture(source, schema))}',
+        f'"reasoning_tokens": {_one_on_a_line(schema.reasoning_tokens)}',
+        f'"names": {_one_on_a_line(names_of(schema))}',
         f'"architectures": {json.dumps(sorted(schema.architectures), indent=0)}',
     ]
     return "{\n" + ",\n".join(parts) + "\n}\n"
+
+
+def names_of(schema: Schema) -> dict[str, list[str]]:
+    kinds = ("tool_parsers", "reasoning_parsers", "quantizations", "model_types", "transformers_architectures")
+    return {kind: sorted(getattr(schema, kind)) for kind in kinds}
 
 
 def _one_on_a_line(entries: dict[str, Any]) -> str:

@@ -25,9 +25,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# The worker and `deploy` would take these from the developer's shell.
+# The worker and `deploy` would take these from the developer's shell, and `fit` would ask RunPod with the key.
 _FOR_VLLM = {name for name in os.environ if name.startswith("VLLM_")}
-for name in (VARIABLES | _FOR_VLLM) - {"ENGINE_PYTHON", "ENGINE_FEATURES"}:
+for name in (VARIABLES | _FOR_VLLM | {"RUNPOD_API_KEY"}) - {"ENGINE_PYTHON", "ENGINE_FEATURES"}:
     os.environ.pop(name, None)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # tests run side by side, and each engine would take the first core

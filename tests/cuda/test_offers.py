@@ -10,6 +10,7 @@ from tests.support.processes import run
 from vllm_worker.commands.check_vllm import flag_breaches
 from vllm_worker.config import images
 from vllm_worker.config.front_end import SWITCHES, FrontEnd
+from vllm_worker.config.schema import image_schema
 from vllm_worker.engine.installation import Installation
 from vllm_worker.jobs import routes
 from vllm_worker.plan import parsers
@@ -59,6 +60,9 @@ def test_fit_and_deploy_know_this_release(installed, described):
     assert installed.flags.keys() == described.flags.keys(), "run make images"
     assert sorted(installed.architectures) == described.architectures
     assert installed.variables == described.variables
+    shipped = image_schema(described)
+    for kind in ("tool_parsers", "reasoning_parsers", "quantizations", "reasoning_tokens"):
+        assert getattr(installed, kind) == getattr(shipped, kind)
 
 
 def test_every_parser_of_its_recipes_can_be_chosen_and_no_rule_contradicts_one(installed, described):

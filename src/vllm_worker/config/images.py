@@ -25,6 +25,8 @@ class Image:
     variables: dict[str, str] = field(default_factory=dict)  # the kinds of vLLM's own, such as VLLM_USE_DEEP_GEMM
     parsers: dict[str, list[str | None]] = field(default_factory=dict)  # of its recipes, by architecture
     replaced_in: str | None = None  # the worker's first version whose image of this name has another vLLM
+    names: dict[str, list[str]] = field(default_factory=dict)  # by the fields of a Schema, such as tool_parsers
+    reasoning_tokens: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, file: Path) -> "Image":

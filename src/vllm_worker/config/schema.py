@@ -143,3 +143,12 @@ WITHOUT_ENGINE = Schema(
 def shipped_schema(image: images.Image = images.DEFAULT) -> Schema:
     """Returns the flags of an image's vLLM, for where that is not installed."""
     return replace(WITHOUT_ENGINE, version=image.vllm, flags=_flags(image.flags), variables=image.variables)
+
+
+@functools.cache
+def image_schema(image: images.Image) -> Schema:
+    """Returns all that a worker of this image checks its settings against."""
+    names: dict[str, Any] = {kind: frozenset(listed) for kind, listed in image.names.items()}
+    if "transformers_architectures" in names:  # without the fallback's, no architecture can be ruled out
+        names["architectures"] = frozenset(image.architectures)
+    return replace(shipped_schema(image), reasoning_tokens=image.reasoning_tokens, **names).as_in_image()
