@@ -83,7 +83,7 @@ setup: .venv/installed
 	@echo '==> Installing the worker into .venv'
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	@$(PYTHON) -m venv .venv
-	@$(BIN)/python -m pip install --quiet --disable-pip-version-check $$(grep '^uv==' builder/requirements.txt)
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check $$(grep -o '^uv==[^ ]*' builder/requirements.txt)
 	@$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode -r builder/requirements.txt -r builder/requirements-dev.txt -e .
 	@touch $@
 

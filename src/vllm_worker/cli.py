@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 
 from vllm_worker import __version__, lifetime
 
+_ON_ANY_SYSTEM = ("fit", "deploy", "status", "rollback", "smoke", "diagnose")
+
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -25,6 +27,7 @@ def make_parser() -> argparse.ArgumentParser:
     fit = add("fit", "Plan a model's memory, speed and cost on a GPU, or on all of RunPod's pools. Needs no GPU.")
     _add_plan_flags(fit)
     fit.add_argument("--image", help="plan for this image of the worker (default: the one that the model needs)")
+    fit.add_argument("--verbose", action="store_true", help="also every pool, the memory and the bill's choices")
     fit.add_argument("--json", action="store_true", help="print one JSON object")
     fit.add_argument("--write", metavar="FILE", help="write the recommended endpoint for deploy --file; - prints it")
 
@@ -34,12 +37,19 @@ def make_parser() -> argparse.ArgumentParser:
     deploy.add_argument("--file", metavar="FILE", help="an endpoint's YAML file, in place of a model and flags")
     deploy.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help="a further variable")
     deploy.add_argument("--unset", action="append", default=[], metavar="NAME", help="remove a variable")
-    deploy.add_argument("--yes", action="store_true", help="do not ask first")
-    deploy.add_argument("--timeout", type=_positive, metavar="SECONDS", help="how long to wait for the new release")
-    look = deploy.add_mutually_exclusive_group()
-    look.add_argument("--diff", action="store_true", help="only show old against new; exits with 3 if they differ")
+    deploy.add_argument("--keep-failed", action="store_true", help="do not take back a release that fails")
+    look = _add_release_flags(deploy)
     look.add_argument("--dry-run", action="store_true", help="only print the request's JSON body")
     look.add_argument("--write", metavar="FILE", help="only write the endpoint as a file; - prints it")
+
+    status = add("status", "Show an endpoint's release, workers, queue and spending. It wakes no worker.")
+    status.add_argument("name", metavar="NAME", help="or its id")
+    status.add_argument("--json", action="store_true", help="print one JSON object")
+
+    rollback = add("rollback", "Take an endpoint back to the release before its latest.")
+    rollback.add_argument("name", metavar="NAME", help="or its id")
+    rollback.add_argument("--max-workers", type=_count_or_zero, metavar="N", help="to resume one that is paused")
+    _add_release_flags(rollback)
 
     local = add("local", "Serve RunPod's client API and /openai/v1 on loopback, with the real worker behind it.")
     local.add_argument("--port", type=_port, default=8000, help="default: 8000; 0 picks a free one")
@@ -63,7 +73,7 @@ def make_parser() -> argparse.ArgumentParser:
     diagnose = add("diagnose", "Name the cause and the fix from a vLLM log.")
     log = diagnose.add_mutually_exclusive_group(required=True)
     log.add_argument("file", nargs="?", metavar="FILE", help="- is standard input")
-    log.add_argument("--endpoint", metavar="ID", help="read its workers' logs from RunPod; needs RUNPOD_API_KEY")
+    log.add_argument("--endpoint", metavar="NAME", help="or id: read its workers' logs; needs RUNPOD_API_KEY")
     diagnose.add_argument("--json", action="store_true", help="print the failure as JSON")
 
     bake = add("bake", "Download MODEL_NAME into BAKED_MODEL_DIR, for an image that needs no network.")
@@ -76,8 +86,8 @@ def make_parser() -> argparse.ArgumentParser:
     models.add_argument("--own-model", action="store_true", help="only the baked model, or MODEL_NAME")
     kernels.add_argument("--seconds", type=_positive, default=600, help="stop after this long (default: 600)")
 
-    smoke = add("smoke", "Check a deployed endpoint: a job, a stream, the OpenAI routes and a failure.")
-    smoke.add_argument("url", metavar="URL", help="such as https://api.runpod.ai/v2/ENDPOINT_ID")
+    smoke = add("smoke", "Check a deployed endpoint: a job, a stream, a chat, a tool call and a failure.")
+    smoke.add_argument("url", metavar="NAME", help="or its id, or a URL")
     smoke.add_argument("--full", action="store_true", help="also one user's speed, 30 long streams, a cancel, a report")
     smoke.add_argument("--key", help="default: RUNPOD_API_KEY")
     smoke.add_argument(
@@ -87,6 +97,15 @@ def make_parser() -> argparse.ArgumentParser:
     check = add("check-vllm", "Check another vLLM release against what the worker uses of it.")
     check.add_argument("release", metavar="VERSION_OR_WHEEL")
     return parser
+
+
+def _add_release_flags(parser: argparse.ArgumentParser) -> argparse._MutuallyExclusiveGroup:
+    """Returns the group of the flags that only look."""
+    parser.add_argument("--yes", action="store_true", help="do not ask first")
+    parser.add_argument("--timeout", type=_positive, metavar="SECONDS", help="how long to wait for the new release")
+    look = parser.add_mutually_exclusive_group()
+    look.add_argument("--diff", action="store_true", help="only show old against new; exits with 3 if they differ")
+    return look
 
 
 def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
@@ -102,17 +121,20 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     add("--input-tokens", type=_count, metavar="N", help="of a request, such as 4000 or 32k (default: 1000)")
     add("--output-tokens", type=_count, metavar="N", help="of a reply (default: 500)")
     add("--min-tokens-per-s", type=_positive, metavar="N", help="the least speed for each user (default: about 15)")
+    add("--max-first-token-s", type=_seconds, metavar="S", help="the longest wait for a first token (default: 10)")
     add("--cached-tokens", type=_count_or_zero, metavar="N", help="of the input: a prefix that is in the cache")
     add("--requests-per-day", type=_count, metavar="N", help="the traffic, for the month's bill")
-    add("--live-prices", action="store_true", help="read pools and prices from RunPod; needs RUNPOD_API_KEY")
+    add("--hours-per-day", type=_hours, metavar="H", help="in which those requests come (default: 24)")
+    add("--live-prices", action="store_true", help="fail rather than fall back on the built-in prices")
 
     add = parser.add_argument_group("the endpoint").add_argument
-    add("--name", help="default: from the model's name")
+    add("--name", help="or its id (default: from the model's name)")
     add("--min-workers", type=_count_or_zero, metavar="N", help="active workers, which are always paid for")
     add("--max-workers", type=_count_or_zero, metavar="N", help="default: as many as the load needs")
-    add("--idle-timeout", type=_idle_seconds, metavar="SECONDS", help="how long a worker waits for more (default: 5)")
+    add("--idle-timeout", type=_idle_seconds, metavar="SECONDS", help="a worker's wait for more (default: chosen)")
     add("--flashboot", type=str.lower, choices=("on", "off", "priority"), help="default: on")
-    add("--volume", metavar="ID", help="a network volume, for models and compile caches; none detaches it")
+    add("--volume", metavar="ID", help="a network or global volume, for models and caches; none detaches it")
+    add("--cached-model", action=argparse.BooleanOptionalAction, help="have RunPod keep the model on its hosts")
     add("--registry", metavar="NAME_OR_ID", help="RunPod's credential for a private image; none removes it")
 
 
@@ -125,6 +147,17 @@ def _idle_seconds(text: str) -> int:
     if seconds > 3600:
         raise argparse.ArgumentTypeError("RunPod allows at most 3600 seconds")
     return seconds
+
+
+def _seconds(text: str) -> float:
+    return _positive(text.strip().removesuffix("s"))
+
+
+def _hours(text: str) -> float:
+    hours = _positive(text.strip().removesuffix("h"))
+    if hours > 24:
+        raise argparse.ArgumentTypeError("a day has 24 hours")
+    return hours
 
 
 def _count(text: str) -> int:
@@ -157,6 +190,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, others = parser.parse_known_args(argv)
     if others and args.command != "serve":
         parser.error(f"unrecognized arguments: {' '.join(others)}")
+    if sys.platform != "linux" and args.command not in _ON_ANY_SYSTEM:
+        parser.exit(1, f"vllm-worker {args.command} needs Linux. These run here: {', '.join(_ON_ANY_SYSTEM)}.\n")
     args.start_command = others
     if os.getpid() == 1:
         lifetime.leave_an_init_behind()

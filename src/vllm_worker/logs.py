@@ -155,7 +155,8 @@ def configure() -> None:
     log.setLevel(logging.DEBUG if PROGRESS_VARIABLE in os.environ else logging.INFO)
     if _writer is None:
         _start_writer()
-        os.register_at_fork(after_in_child=_start_writer)
+        if hasattr(os, "register_at_fork"):  # Windows has no forks
+            os.register_at_fork(after_in_child=_start_writer)
         atexit.register(flush)
 
 

@@ -1,15 +1,25 @@
 import json
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
-from tests.support.models import LLAMA3_70B, LLAMA31_8B
+from tests.support.models import LLAMA3_70B, LLAMA31_8B, llama
 from tests.support.runpod_api import job_urls, stand_in
 from vllm_worker import cli, logs
-from vllm_worker.commands import deploy
+from vllm_worker.commands import releasing
 from vllm_worker.endpoint import api as runpod_api
-from vllm_worker.endpoint import rollout
+from vllm_worker.endpoint import client, rollout
+
+QWEN3_8B = llama(36, 4096, 12288, 32, 8, 151936, 40960) | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
+# It takes tools and thinks, in the way of Qwen3's.
+THINKING_TEMPLATE = (
+    "{% if tools %}<|im_start|>system {{ tools | tojson }} <tool_call>name, arguments</tool_call>{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }} {{ message.content }}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant"
+    "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}{% endif %}"
+)
 
 
 @dataclass
@@ -31,6 +41,7 @@ def api(monkeypatch):
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(runpod_api, "_QUIET_LOG_S", 0.2)
         monkeypatch.setattr(rollout, "_POLL_S", 0.02)
+        monkeypatch.setattr(client, "_POLL_S", 0.02)
         yield api
 
 
@@ -44,7 +55,7 @@ def command(monkeypatch, capsys, own_hub):
             patch.setattr(logs, "configure", lambda: None)
             patch.setattr(logs, "_secrets", set())
             if not waits:
-                patch.setattr(deploy, "_check", lambda *_, **__: 0)
+                patch.setattr(releasing, "_wait", lambda *_: None)
             return Done(cli.main([*map(str, arguments)]), *capsys.readouterr())
 
     return command
@@ -64,6 +75,13 @@ def small(tmp_path):
 @pytest.fixture
 def large(tmp_path):
     return _folder(tmp_path / "large", LLAMA3_70B)
+
+
+@pytest.fixture
+def thinker(tmp_path):
+    folder = _folder(tmp_path / "thinker", QWEN3_8B)
+    Path(folder, "chat_template.jinja").write_text(THINKING_TEMPLATE)
+    return folder
 
 
 @pytest.fixture

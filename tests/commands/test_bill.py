@@ -49,7 +49,7 @@ def test_starts_lie_where_others_have_measured_theirs():
 
 def test_an_active_worker_costs_the_whole_month_and_a_volume_its_size():
     deployed = bill.Deployed(1, 1.0, 10, 95, compiles=False)
-    active = bill.month(bill.Usage(10, active_workers=1, source="volume"), deployed)
+    active = bill.month(bill.Traffic(10), bill.Scaling(active_workers=1, source="volume"), deployed)
     assert (active.usd, active.usd_range, active.share_waiting_for_a_start) == (737, (737, 737), 0)
 
 
@@ -77,7 +77,7 @@ def test_heavy_traffic_gets_the_workers_that_keep_up(command, small):
     "flags", [(), ("--gpu", "4090"), ("--requests-per-day", "5k"), ("--users", "300", "--input-tokens", "100k")]
 )
 def test_it_fits_80_columns_and_breaks_no_cell(command, small, flags):
-    text = command("fit", small, *flags).out
+    text = command("fit", small, *flags, "--verbose").out
     assert max(map(len, text.splitlines())) <= 80
     assert "…" not in text
     assert "START_MODE=" in text
@@ -93,7 +93,7 @@ def test_with_no_floor_a_person_can_read_along(command, small):
     assert 1000 / plan["speed"]["token_ms"] > 14.5 > 1000 / patient["speed"]["token_ms"]
     assert plan["speed"]["first_token_ms"] <= 10_000
     assert plan["usd_per_hour"] > patient["usd_per_hour"]
-    assert "cheaper by the token ($4.33 a million), so better if kept busy: 1 x BLACKWELL_180" in command(*load).said
+    assert "If kept busy, $4.33 a million tokens: 1 x BLACKWELL_180" in command(*load).said
 
 
 def test_a_cached_prefix_is_not_computed_again(command, small):

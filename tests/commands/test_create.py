@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from tests.support.runpod_api import catalogue_entry
+
 IMAGE = ("--image", "example/worker:v1")
 SECRET = "a-token-of-no-known-shape"
 
@@ -47,6 +49,30 @@ def test_nothing_is_made_without_a_yes_and_a_sound_plan(api, command, large, mon
     assert said in done.said
 
 
-def test_live_prices(api, command, large):
-    plan = json.loads(command("fit", large, "--live-prices", "--json").out)
-    assert (plan["pool"], plan["usd_per_hour"]) == ("AMPERE_24", round(8 * 0.77, 2))
+def test_with_a_key_prices_and_stock_are_runpods(api, command, small):
+    def pools(**env):
+        plan = json.loads(command("fit", small, "--json", **env).out)
+        return plan["endpoint"]["gpu"]["pools"], plan["usd_per_hour"]
+
+    built_in = (["AMPERE_24", "AMPERE_48", "ADA_24"], 0.75)
+    assert (pools(RUNPOD_API_KEY=""), api.exchanges) == (built_in, [])
+    api.gpus = [catalogue_entry("NVIDIA L4", "AMPERE_24", 0.7, "NONE"), catalogue_entry("NVIDIA A40", "AMPERE_48", 1.3)]
+    assert pools()[0][0] == "AMPERE_48"
+    assert pools()[1] == 1.3
+
+    api.troubles["GET"] = [500, 403]
+    assert pools() == built_in
+    assert "refused RUNPOD_API_KEY" in command("fit", small, "--live-prices").err
+
+
+def test_the_same_command_again_changes_nothing(api, command, thinker):
+    create = ("deploy", thinker, *IMAGE, "--max-workers", "0", "--users", "3")
+    assert command(*create, "--yes").code == 0
+    assert api.endpoints[0]["env"].keys() >= {"TOOL_CALL_PARSER", "REASONING_PARSER", "MAX_MODEL_LEN"}
+    assert command(*create, "--diff").code == 0
+
+
+def test_an_endpoint_that_exists_gets_no_parser_unasked(api, prod, command, thinker):
+    assert command("deploy", thinker, "--name", "prod", "--yes").code == 0
+    assert not prod["env"].keys() & {"TOOL_CALL_PARSER", "REASONING_PARSER", "MAX_MODEL_LEN"}
+    assert prod["workers"]["idleTimeout"] == 300

@@ -5,7 +5,9 @@ import pytest
 import yaml
 
 from tests.support.hub import COMMIT, Repo
+from tests.support.manual import blocks
 from tests.support.models import LLAMA31_8B, repo_files
+from vllm_worker.config import images
 from vllm_worker.endpoint import file as endpoint_file
 from vllm_worker.failures import Failure
 
@@ -45,7 +47,7 @@ env:
 
 def read(tmp_path, text, encoding="utf-8"):
     (tmp_path / "endpoint.yaml").write_text(text, encoding)
-    return endpoint_file.read(tmp_path / "endpoint.yaml")
+    return endpoint_file.read(tmp_path / "endpoint.yaml").endpoint
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -61,6 +63,9 @@ def test_a_file_as_people_type_it(tmp_path, encoding):
     [
         (CLEAN + "max_worker: 3", "Line 14 .* \\(did you mean max_workers"),
         (CLEAN + "idle-timeout: 5", "'idle_timeout' a second time"),
+        (CLEAN + "  max_workers: 3", "Line 14 .* max_workers under `env`"),
+        (CLEAN + "start_command: --api-key open-sesame", "holds a secret in start_command"),
+        (CLEAN + "cached_model: perhaps", "true, false, or a repo"),
         (CLEAN + "gpus: two", "gpus, which must be a whole number"),
         (CLEAN + "  API_KEY: open-sesame", "holds a secret in API_KEY"),
         (CLEAN + "  VLLM_EXTRA_ARGS: --api-key open-sesame", "holds a secret in VLLM_EXTRA_ARGS"),
@@ -73,7 +78,7 @@ def test_a_file_as_people_type_it(tmp_path, encoding):
         ("", "is not a set of"),
         ("#" * 2**21, "larger than 1 MB"),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_a_flaw_is_named_and_no_secret_is_shown(tmp_path, text, said):
     with pytest.raises(Failure, match=said) as raised:
@@ -127,3 +132,30 @@ def test_a_model_that_cannot_be_read_here_is_deployed_only_if_a_worker_may_read_
     file.write_text(file.read_text() + "disk_gb: 40\nenv:\n  HF_TOKEN: {{ RUNPOD_SECRET_hf }}\n")
     assert "could not be confirmed" in command("deploy", "--file", file, "--yes").said
     assert len(api.endpoints) == 1
+
+
+def test_values_are_read_for_what_they_are(tmp_path):
+    env = read(tmp_path, CLEAN + "  MAX_GRAMMAR_MS_PER_TOKEN: 5\n  HF_OVERRIDES: {rms_norm_eps: 1e-06}").env
+    assert (env["MAX_GRAMMAR_MS_PER_TOKEN"], json.loads(env["HF_OVERRIDES"])) == ("5", {"rms_norm_eps": 1e-06})
+
+
+def test_flags_make_several_endpoints_of_one_file(api, small, command, tmp_path):
+    file = tmp_path / "endpoint.yaml"
+    file.write_text(f"model: {small}\npools: ADA_24\nmax_workers: 0\nenv:\n  SEED: 1\n  TEAM: a\n")
+    newer = f"example/worker:v0.4.0{images.NEXT.tag_suffix}"
+    for flags in (("staging", "--image", newer, "--env", "seed=2", "--unset", "TEAM"), ("prod", "--image", "b")):
+        assert command("deploy", "--file", file, "--yes", "--name", *flags).code == 0
+        assert command("deploy", "--file", file, "--diff", "--name", *flags).code == 0
+    facts = [
+        (each["name"], each["gpu"]["minCudaVersion"], each["env"]["SEED"], "TEAM" in each["env"])
+        for each in api.endpoints
+    ]
+    assert facts == [("staging", "13.2", "2", False), ("prod", "13.0", "1", True)]
+
+
+def test_the_manuals_file_gets_a_limit_for_its_start(hub, command, tmp_path):
+    hub.repos["Qwen/Qwen3-8B"] = Repo(repo_files(LLAMA31_8B))
+    (text,) = blocks("docs/deploying.md", "yaml")
+    (tmp_path / "endpoint.yaml").write_text(text.replace("COMMIT", COMMIT))
+    body = json.loads(command("deploy", "--file", tmp_path / "endpoint.yaml", "--dry-run").out)
+    assert int(body["env"]["RUNPOD_INIT_TIMEOUT"]) > 420

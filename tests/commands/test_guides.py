@@ -56,7 +56,7 @@ def test_the_load_balancer(api, command):
     assert (made["type"], made["ports"], made["env"]["PORT_HEALTH"]) == ("LOAD_BALANCER", ["80/http"], "80")
     assert made["scaling"]["requestCount"] > 1
 
-    run_lines(command, "vllm-worker deploy Qwen/Qwen3-8B --name chat --yes --env SEED=1")
+    run_lines(command, "vllm-worker deploy Qwen/Qwen3-8B --name chat --yes --max-workers 0 --env SEED=1")
     assert made["env"].items() >= {"WORKER_MODE": "http", "SEED": "1"}.items()
 
 

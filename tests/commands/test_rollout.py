@@ -1,6 +1,7 @@
 """`deploy` succeeds only when a worker of the new release answers. The workers here are scripts."""
 
 import contextlib
+import copy
 import threading
 
 import pytest
@@ -8,8 +9,9 @@ from aiohttp import web
 
 from tests.support.endpoint import in_thread, serving
 from tests.support.runpod_api import job_urls, worker
-from vllm_worker.commands import deploy, smoke
 from vllm_worker.endpoint import rollout
+from vllm_worker.endpoint.samples import TEXT
+from vllm_worker.endpoint.smoke import Outcome
 from vllm_worker.failures import Code, Failure
 
 UPDATE = ("deploy", "--name", "prod", "--image", "example/worker:new", "--yes")
@@ -25,23 +27,33 @@ PULLS = {
 
 
 @pytest.fixture
-def replies(prod, monkeypatch):
+def posts():
+    return []
+
+
+@pytest.fixture
+def refusals():
+    """What the job API says to the next jobs."""
+    return []
+
+
+@pytest.fixture
+def replies(prod, posts, refusals, monkeypatch):
     """What the endpoint's URL says to each look at a job, or at a load balancer. The last one is repeated."""
     replies = []
 
     async def handle(request):
         if request.method == "POST":
-            return web.json_response({"id": "job"})
+            posts.append(request.path)
+            status, body = refusals.pop(0) if refusals else (200, {"id": "job"})
+            return web.json_response(body, status=status)
         reply = replies.pop(0) if replies[1:] else replies[0]
         reply = reply() if callable(reply) else reply
         return web.Response(status=reply, text="no") if isinstance(reply, int) else web.json_response(reply)
 
-    async def passes(*_):
-        return smoke.TEXT
-
-    monkeypatch.setattr(deploy, "smoke", passes)
+    monkeypatch.setattr(rollout, "smoke", lambda *_, **__: Outcome(TEXT))
     monkeypatch.setattr(rollout, "_AFTER_AN_OLD_ANSWER_S", 0)
-    monkeypatch.setattr(rollout, "_MOST_THROTTLED_S", 0.2)
+    monkeypatch.setattr(rollout, "_MAX_STUCK_S", 0.2)
     with contextlib.ExitStack() as stack:
         prod["requestUrls"] = job_urls(stack.enter_context(in_thread(serving(handle))))
         yield replies
@@ -61,7 +73,7 @@ def test_a_pull_that_fails_is_named_while_an_old_worker_serves(api, replies, sma
     api.workers += [OLD, worker("new", "INITIALIZING")]
     api.logs["new"] = line
     done = command(*UPDATE, waits=True)
-    assert (done.code, said in done.err, "To go back" in done.out) == (1, True, True)
+    assert (done.code, said in done.err, "taken back" in done.out) == (1, True, True)
     assert said in command("diagnose", "--endpoint", "prod").out
 
 
@@ -89,16 +101,79 @@ def test_another_model_is_no_success(api, replies, command):
     assert "serves 'org/baked'" in command(*UPDATE, waits=True).err
 
 
-def test_the_new_releases_own_failure_is_passed_on(api, replies, command):
-    gated = Failure(Code.MODEL_GATED, "HF_TOKEN is not set.", "Set it.")
-    replies.append({"status": "FAILED", "workerId": "new", "error": gated.to_json()})
-    assert gated.to_text() in command(*UPDATE, waits=True).err
+GATED = Failure(Code.MODEL_GATED, "HF_TOKEN is not set.", "Set it.")
+FAILED_JOB = {"status": "FAILED", "workerId": "new", "error": GATED.to_json()}
 
 
-def test_throttled_workers_are_named(api, replies, command):
+def test_a_release_that_fails_is_taken_back_whole(api, prod, replies, command):
+    def runpod_lowers_its_workers():
+        prod["workers"] |= {"min": 0, "max": 0}
+        return FAILED_JOB
+
+    prod["env"]["MY_KEY"] = "open-sesame"
+    before = copy.deepcopy(prod)
+    replies.append(runpod_lowers_its_workers)
+    changes = (*UPDATE, "--env", "SEED=1", "--unset", "MY_KEY", "--idle-timeout", "9")
+    done = command(*changes, waits=True)
+    assert (done.code, GATED.to_text() in done.err, "has been taken back" in done.out) == (1, True, True)
+    assert prod == before
+    assert command(*changes, "--diff").code == 3
+
+
+def test_keep_failed_leaves_it(api, prod, replies, command):
+    replies.append(FAILED_JOB)
+    done = command(*UPDATE, "--keep-failed", waits=True)
+    assert (done.code, prod["image"], "vllm-worker rollback" in done.out) == (1, "example/worker:new", True)
+
+
+def test_workers_that_keep_crashing_for_no_known_cause_are_taken_back(api, prod, replies, command):
+    api.workers += [worker("a", "UNHEALTHY"), worker("b", "THROTTLED")]
+    replies.append({"status": "IN_QUEUE"})
+    assert "unhealthy" in command(*UPDATE, waits=True).err
+    assert prod["image"] == "example/worker:v0.3.0"
+
+
+def test_a_way_back_that_is_refused_is_said_with_both_causes(api, prod, replies, command):
+    replies.append(FAILED_JOB)
+    api.troubles["PATCH"] = [None, "Not today."]
+    done = command(*UPDATE, waits=True)
+    assert all(text in done.said for text in (GATED.message, "could not be taken back", "Not today."))
+
+
+def test_a_release_that_waits_for_its_image_stays(api, prod, replies, posts, command):
+    api.workers.append(worker("new", "INITIALIZING"))
+    replies.append({"status": "IN_QUEUE"})
+    done = command(*UPDATE, "--timeout", "0.5", waits=True)
+    assert (done.code, prod["image"], "The release stays" in done.out) == (1, "example/worker:new", True)
+    assert posts == ["/run", "/cancel/job"]
+
+
+def test_a_change_of_scaling_pays_for_no_start(api, prod, replies, posts, command):
+    done = command("deploy", "--name", "prod", "--max-workers", "9", "--idle-timeout", "9", "--yes", waits=True)
+    assert (done.code, prod["workers"]["max"], posts) == (0, 9, [])
+
+
+@pytest.mark.parametrize(("status", "words"), [(402, "Insufficient Balance"), (403, "Forbidden"), (400, "Too large")])
+def test_a_refusal_of_the_job_api_is_quoted_at_once(api, prod, replies, refusals, posts, command, status, words):
+    refusals += [(status, {"error": words})] * 5
+    done = command(*UPDATE, waits=True)
+    assert (done.code, words in done.err, posts, prod["image"]) == (1, True, ["/run"], "example/worker:new")
+    assert ("Add credit" in done.err) == (status == 402)
+
+
+def test_an_endpoint_that_was_just_resumed_is_waited_for(api, prod, replies, refusals, small, command):
+    prod["workers"] |= {"min": 0, "max": 0}
+    refusals += [(409, {"code": "ENDPOINT_PAUSED"})] * 3
+    replies.append(job("new", small))
+    done = command(*UPDATE, "--max-workers", "2", waits=True)
+    assert (done.code, done.out.count("ENDPOINT_PAUSED")) == (0, 1)
+
+
+def test_throttled_workers_are_named_and_the_release_stays(api, prod, replies, command):
     api.workers += [worker("a", "THROTTLED"), worker("b", "THROTTLED")]
     replies.append({"status": "IN_QUEUE"})
     assert "workers are throttled" in command(*UPDATE, waits=True).err
+    assert prod["image"] == "example/worker:new"
     assert "workers are throttled" in command("diagnose", "--endpoint", "prod").out
 
 
@@ -110,11 +185,14 @@ def test_a_load_balancer_counts_once_it_is_warm_and_no_old_worker_is_left(api, p
     prod |= {"type": "LOAD_BALANCER", "scaling": {"type": "REQUEST_COUNT", "requestCount": 4}}
     api.workers.append(OLD)
     replies += [400, listing(small), 502, old_one_leaves, listing(small), 500]
-    assert command(*UPDATE, waits=True).code == 0
-    assert replies == [500]
+    prod["env"]["API_KEY"] = "open-sesame"
+    done = command(*UPDATE, waits=True)
+    assert (done.code, replies) == (0, [500])
+    assert '"x-api-key": os.environ["API_KEY"]' in done.out
 
 
-def test_diagnose_passes_over_stale_workers(api, command):
+def test_diagnose_passes_over_stale_workers(api, prod, command):
+    prod["id"] = "known"
     assert "no workers now" in command("diagnose", "--endpoint", "known").out
     api.workers.append(worker("old", "UNHEALTHY", is_stale=True))
     api.logs |= {"old": TOO_OLD, "well": "Ready.", "sick": f"Starting.\n{TOO_OLD}"}
@@ -123,7 +201,7 @@ def test_diagnose_passes_over_stale_workers(api, command):
     api.troubles["GET"] = [500, None, 429]
     done = command("diagnose", "--endpoint", "https://api.runpod.ai/v2/known/runsync", "--json")
     assert (done.code, '"worker": "sick"' in done.out, "driver" in done.out) == (0, True, True)
-    assert "HTTP 404" in command("diagnose", "--endpoint", "unknown").err
+    assert "no endpoint" in command("diagnose", "--endpoint", "unknown").err
 
 
 def test_the_hubs_refusal_is_not_taken_for_a_registrys(command, tmp_path):
@@ -131,29 +209,17 @@ def test_the_hubs_refusal_is_not_taken_for_a_registrys(command, tmp_path):
     assert "image" not in command("diagnose", tmp_path / "log").out
 
 
-def test_smoke_waits_for_a_cold_load_balancer_and_asks_again_after_a_hiccup(command, monkeypatch):
-    statuses = {"/health": [400, 502], "/openai/v1/models": [502]}
+@pytest.mark.parametrize("fails_again", [False, True])
+def test_a_check_is_made_again_without_the_old_workers(api, prod, replies, small, command, monkeypatch, fails_again):
+    def fails_while_one_is_up(*_, **__):
+        if OLD in api.workers:
+            threading.Timer(0.5, api.workers.remove, [OLD]).start()
+        elif not fails_again:
+            return Outcome(TEXT)
+        return Outcome(None, "chat: no", is_the_workers_fault=True)
 
-    async def handle(request):
-        if statuses.get(request.path):
-            return web.Response(status=statuses[request.path].pop(0), text="no workers available")
-        if request.path == "/openai/v1/completions":
-            return web.Response(text='data: {"choices": [{"index": 0, "text": "a"}]}\n\ndata: [DONE]\n\n')
-        return web.json_response(listing("m") | {"choices": [{"text": "a"}]})
-
-    monkeypatch.setattr(smoke, "_PAUSES_S", (0, 0, 0))
-    with in_thread(serving(handle)) as url:
-        done = command("smoke", url)
-    assert (done.code, done.out.count("no worker is up yet")) == (0, 2)
-
-
-def test_a_check_that_an_old_worker_may_have_failed_is_made_again_without_it(api, replies, small, command, monkeypatch):
-    async def fails_while_it_is_up(*_):
-        if OLD not in api.workers:
-            return smoke.TEXT
-        threading.Timer(0.5, api.workers.remove, [OLD]).start()
-
-    monkeypatch.setattr(deploy, "smoke", fails_while_it_is_up)
+    monkeypatch.setattr(rollout, "smoke", fails_while_one_is_up)
     api.workers += [OLD, worker("new")]
     replies.append(job("new", small))
-    assert command(*UPDATE, waits=True).code == 0
+    done = command(*UPDATE, waits=True)
+    assert (done.code, prod["image"] == "example/worker:v0.3.0") == (int(fails_again), fails_again)

@@ -2,7 +2,7 @@ import pytest
 
 from vllm_worker import __version__
 from vllm_worker.config import images
-from vllm_worker.endpoint.planning import cuda_for
+from vllm_worker.cost.planned_model import cuda_for
 
 # A line is added with each release, and none is ever changed.
 RELEASED_TAGS = [

@@ -3,6 +3,7 @@
 For any configs, such as a folder of downloaded ones: python -m tests.cuda.advice CONFIG.json...
 """
 
+import contextlib
 import json
 import os
 import subprocess
@@ -35,12 +36,25 @@ class Case:
     plan: Plan
     arguments: list
 
+    @property
+    def for_vllm(self):
+        return {"arguments": self.arguments, "kv_bytes": int(self.plan.budget.kv_bytes)}
+
+
+def setup_of(folder, hardware, schema):
+    deployment = read_deployment({"MODEL_NAME": str(folder)}, schema)
+    return Setup.of(deployment, find_parts(deployment, planning_only=True).metadata, hardware, schema)
+
+
+def arguments_of(plan, folder, schema):
+    options = plan.options | {"model": str(folder), "tokenizer": str(rig.model_folder(rig.SMOLLM2))}
+    return to_arguments(options, schema)
+
 
 def cases_of(folder, card, schema):
     """Yields the recommendation, the widest split, and each change that `fit` may advise, where it says `fits`."""
-    deployment = read_deployment({"MODEL_NAME": str(folder)}, schema)
     pool = find_pool(card)
-    setup = Setup.of(deployment, find_parts(deployment, planning_only=True).metadata, pool.hardware(), schema)
+    setup = setup_of(folder, pool.hardware(), schema)
     fewest = setup.on(pool.hardware(plan_on_pool(setup, pool).count))
     changes = [{}, {"kv_cache_dtype": "fp8"}]
     changes += [] if setup.metadata.checkpoint.quantization else [{"quantization": "fp8"}]
@@ -50,9 +64,8 @@ def cases_of(folder, card, schema):
     for each in setups:
         plan = make_plan(each)
         if plan.verdict == "fits":
-            options = plan.options | {"model": str(folder), "tokenizer": str(rig.model_folder(rig.SMOLLM2))}
             name = f"{folder.name} on {each.hardware.count} x {card} {as_variables(each.options)}"
-            yield Case(name.strip(), plan, to_arguments(options, schema))
+            yield Case(name.strip(), plan, arguments_of(plan, folder, schema))
 
 
 def set_up(cases, card, on_gpu):
@@ -64,7 +77,7 @@ def set_up(cases, card, on_gpu):
     env = engine_environment(os.environ | on_gpu, installation.stored_schema())
     env |= {"NULL_GPU": cards, "VLLM_CACHE_ROOT": str(installation.home), "VLLM_LOGGING_LEVEL": "CRITICAL"}
     env["TRANSFORMERS_VERBOSITY"] = "error"
-    lines = [{"arguments": case.arguments, "kv_bytes": int(case.plan.budget.kv_bytes)} for case in cases]
+    lines = [case.for_vllm for case in cases]
     with tempfile.NamedTemporaryFile("r") as results:
         command = [installation.python, ROOT / "tests/support/in_engine/set_up_models.py", results.name]
         exit_code = subprocess.run(command, input=json.dumps(lines), text=True, env=env).returncode
@@ -91,21 +104,29 @@ def folder_for(config, name, root):
     return root / name
 
 
-def main(paths):
+@contextlib.contextmanager
+def rigged(paths):
+    """Yields a null GPU's environment, the CUDA build's schema, and a model's folder for each config."""
     engine = ROOT / ".venv-cuda/engine/bin/python"
     with tempfile.TemporaryDirectory() as root:
         env = null_gpu.build(engine, Path(root)) | {"ENGINE_PYTHON": str(engine)}
         schema = Installation.find(env).stored_schema().as_in_image()
-        folders = [folder_for(json.loads(path.read_text()), path.stem, Path(root)) for path in paths]
-        for card in os.environ.get("CARDS", ",".join(GENERATIONS)).split(","):
+        names = [path.parent.name if path.stem == "config" else path.stem for path in paths]
+        configs = {name: json.loads(path.read_text()) for name, path in zip(names, paths, strict=True)}
+        yield env, schema, [folder_for(config, name, Path(root)) for name, config in configs.items()]
+
+
+def chosen_cards():
+    return os.environ.get("CARDS", ",".join(GENERATIONS)).split(",")
+
+
+def main(paths):
+    with rigged(paths) as (env, schema, folders):
+        for card in chosen_cards():
             cases = [case for folder in folders for case in cases_of(folder, card, schema)]
             complaints = list(filter(None, map(complaint, cases, set_up(cases, card, env))))
-            print(
-                *complaints,
-                f"{card}: {len(cases) - len(complaints)} of {len(cases)} get through.",
-                sep="\n",
-                flush=True,
-            )
+            total = f"{card}: {len(cases) - len(complaints)} of {len(cases)} get through."
+            print(*complaints, total, sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ def source(thing):
 
 def test_the_image_gets_the_version_that_was_read():
     assert importlib.metadata.version("runpod") == "1.12.0"
-    assert "\nrunpod==1.12.0\n" in (ROOT / "builder/requirements.txt").read_text()
+    assert "\nrunpod==1.12.0 ;" in (ROOT / "builder/requirements.txt").read_text()
 
 
 def test_start_runs_the_heartbeat_and_then_the_job_scaler():

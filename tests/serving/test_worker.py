@@ -1,6 +1,5 @@
 import pytest
 
-from vllm_worker.commands.smoke import base_url
 from vllm_worker.endpoint.first_day import flaw_of
 from vllm_worker.engine.engine_process import Facts
 from vllm_worker.jobs.sse import Event
@@ -13,13 +12,6 @@ from vllm_worker.serving.worker import concurrency_for
 )
 def test_concurrency_follows_the_kv_cache(kv_tokens, max_model_len, max_num_seqs, expected):
     assert concurrency_for(Facts(max_model_len, max_num_seqs, kv_tokens, generates=True)) == expected
-
-
-@pytest.mark.parametrize(
-    "typed", ["abc123def456", " 'api.runpod.ai/v2/abc123def456/' ", "https://api.runpod.ai/v2/abc123def456/openai/v1"]
-)
-def test_smoke_takes_an_endpoints_id_or_any_of_its_urls(typed):
-    assert base_url(typed) == "https://api.runpod.ai/v2/abc123def456"
 
 
 @pytest.mark.parametrize(

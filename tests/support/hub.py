@@ -20,6 +20,7 @@ class Repo:
     gated: bool = False
     private: bool = False
     revisions: tuple = ("main", COMMIT)
+    quantizes: str | None = None  # the repo that it names as its base
 
 
 class Hub:
@@ -34,6 +35,7 @@ class Hub:
         self.mishaps = []  # for the next downloads of weights: "cut", "stall" or "garble"
         self.held = set()  # files whose downloads wait until they are taken out
         self.limited_until_s = 0
+        self.searches = True  # a mirror may not
         self.xet = None  # how Xet's server answers for the weights: "right", "garble" or a status
 
     def weight_bytes_sent(self, name):
@@ -49,6 +51,9 @@ class Hub:
             return web.Response(status=429, headers={"RateLimit": f'"api";r=0;t={math.ceil(wait_s)}'})
         if request.path.startswith("/xet/"):
             return self._through_xet(request)
+        if request.path == "/api/models" and self.searches:
+            base = request.query["filter"].removeprefix("base_model:quantized:")
+            return web.json_response([{"id": name} for name, repo in self.repos.items() if repo.quantizes == base])
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", request.path)
         match = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", request.path)
         repo_id = match and next((name for name in self.repos if name.lower() == match[1].lower()), None)

@@ -1,4 +1,4 @@
-"""A stand-in for RunPod's REST API v2, which misbehaves on request."""
+"""A stand-in for RunPod's REST API v2 and two calls of its GraphQL API, which misbehaves on request."""
 
 import asyncio
 import contextlib
@@ -9,11 +9,36 @@ import uuid
 from aiohttp import web
 
 from tests.support.endpoint import deployed, in_thread, serving
+from vllm_worker.plan.hardware import POOLS
 
 KEY = "a-key-for-the-stand-in"
 _JOB_PATHS = {"run": "run", "runSync": "runsync", "status": "status", "stream": "stream", "cancel": "cancel"}
 _JOB_PATHS |= {"retry": "retry", "purgeQueue": "purge-queue", "health": "health"}
 _STATES = ("running", "idle", "initializing", "throttled", "unhealthy")
+_POOL_OF = {card.runpod_id: pool.id for pool in POOLS for card in pool.cards}
+_WHEN = "2026-01-01T00:00:00Z"
+_RESET_BY_A_SAVE = {"workersMax": ("workers", "max", 3), "idleTimeout": ("workers", "idleTimeout", 10)}
+
+
+def catalogue_entry(card_id, pool, usd_per_hour, availability="HIGH"):
+    gpu = {"id": card_id, "name": card_id, "pool": pool, "manufacturer": "NVIDIA", "memory": 24}
+    gpu |= {"secure": True, "community": False, "maxCount": {"secure": 8, "community": 0}}
+    return gpu | {"price": {"secure": 0.4, "community": 0.3, "serverless": usd_per_hour}, "availability": availability}
+
+
+def _as_a_release_has_it(endpoint):
+    gpu = endpoint["gpu"]
+    return {
+        "template.imageName": endpoint.get("image"),
+        "template.env": [{"key": name, "value": text} for name, text in endpoint.get("env", {}).items()],
+        "template.containerDiskInGb": endpoint.get("disk"),
+        "template.dockerArgs": endpoint.get("args"),
+        "gpuIds": ",".join([*gpu.get("pools", ()), *(f"-{card}" for card in gpu.get("excludedTypes", ()))]),
+        "gpuCount": gpu.get("count"),
+        "minCudaVersion": gpu.get("minCudaVersion"),
+        "locations": ",".join(endpoint["dataCenterIds"]),
+        "networkVolumeIds": list(endpoint["networkVolumes"]),
+    }
 
 
 def worker(worker_id, status="IDLE", *, is_stale=False):
@@ -29,6 +54,11 @@ class StandIn:
         self._stack = stack
         self.endpoints, self.workers, self.logs, self.exchanges = [], [], {}, []
         self.troubles = {"GET": [], "POST": [], "PATCH": []}  # first answers: a status, a refusal's text, or "lost"
+        self.releases, self.cached_models, self.daily_usd = [], {}, []
+        self.gpus = [
+            catalogue_entry(card.runpod_id, pool.id, pool.usd_per_hour(1)) for pool in POOLS for card in pool.cards
+        ]
+        self.has_graphql = True
         self.real = None
         self.on_update = lambda: None
 
@@ -39,6 +69,8 @@ class StandIn:
     async def handle(self, request):
         if request.headers.get("Authorization") != f"Bearer {KEY}":
             return problem(401)
+        if request.path == "/graphql":
+            return web.json_response(self._graphql(await request.json()))
         trouble = (self.troubles[request.method] or [None]).pop(0)
         if isinstance(trouble, int):
             return problem(trouble)
@@ -47,8 +79,11 @@ class StandIn:
         if request.path.endswith("/logs"):
             return await self._stream_log(request)
         body = await request.json() if request.can_read_body else None
+        gpu = (body or {}).get("gpu", {})
+        if any(_POOL_OF.get(card) not in gpu["pools"] for card in gpu.get("excludedTypes", ())):
+            return problem(400, "An excluded type is not in one of the pools.")
         reply = await self._reply(request.method, request.path.split("/")[2:], request.query, body)
-        self.exchanges.append((request.method, request.path, body, copy.deepcopy(reply)))
+        self.exchanges.append((request.method, request.path_qs, body, copy.deepcopy(reply)))
         if trouble == "lost":
             request.transport.abort()
         return web.json_response(reply, status=201 if request.method == "POST" else 200) if reply else problem(404)
@@ -66,10 +101,16 @@ class StandIn:
                 return self.add(body, job_urls(self.real.url))
             case "PATCH", ["serverless", endpoint_id]:
                 endpoint = next(each for each in self.endpoints if each["id"] == endpoint_id)
-                endpoint |= body | {key: endpoint[key] | body[key] for key in ("gpu", "workers") if key in body}
-                self.on_update()
+                self._update(endpoint, body)
                 return endpoint
-            case "GET", ["serverless", endpoint_id, "workers"] if endpoint_id != "unknown":
+            case "GET", ["serverless", _, "releases"]:
+                rollout = {"inProgress": False, "workersOnLatest": 0, "workersTotal": 0, "percentOnLatest": 0}
+                return {"releases": self.releases[::-1], "rollout": rollout}
+            case "GET", ["billing", "serverless"]:
+                return self._bill(query["serverlessId"], self.daily_usd[-int(query["lastN"]) :])
+            case "GET", ["global-volumes", "global"]:
+                return {"id": "global", "name": "everywhere"}
+            case "GET", ["serverless", _, "workers"]:
                 counts = {state: sum(each["status"] == state.upper() for each in self.workers) for state in _STATES}
                 return {"workers": self.workers, "summary": counts | {"total": len(self.workers)}}
             case "GET", ["network-volumes", "volume" | "small" as name]:
@@ -78,12 +119,60 @@ class StandIn:
             case "GET", ["registries"]:
                 return {"registries": [{"id": "6n2k", "name": "GitHub"}]}
             case "GET", ["catalog", "gpus"]:
-                gpu = {"id": "NVIDIA L4", "name": "L4", "pool": "AMPERE_24", "manufacturer": "NVIDIA", "memory": 24}
-                gpu |= {"secure": True, "community": False, "maxCount": {"secure": 8, "community": 0}}
-                return {"gpus": [gpu | {"price": {"secure": 0.4, "community": 0.3, "serverless": 0.77}}]}
+                return {"gpus": self.gpus}
+
+    def _update(self, endpoint, body):
+        before = _as_a_release_has_it(endpoint)
+        endpoint |= body | {
+            key: endpoint.get(key, {}) | body[key] for key in ("gpu", "workers", "mounts") if key in body
+        }
+        if "network" in body.get("mounts", {}):
+            endpoint["networkVolumes"] = [mount["volumeId"] for mount in body["mounts"]["network"]]
+        if "mounts" in endpoint:
+            endpoint["mounts"]["network"] = [{"volumeId": volume} for volume in endpoint["networkVolumes"]]
+        after = _as_a_release_has_it(endpoint)
+        self.release(
+            [{"field": key, "old": before[key], "new": after[key]} for key in after if before[key] != after[key]]
+        )
+        self.on_update()
+
+    def release(self, diff):
+        if diff:
+            version = len(self.releases) + 2
+            release = {"id": f"r{version}", "version": version, "source": "MANUAL", "workerCount": 0}
+            self.releases.append(release | {"createdAt": _WHEN, "diff": diff})
+
+    def _bill(self, endpoint_id, daily_usd):
+        def amounts(usd):
+            return {"totalAmount": usd, "gpuAmount": usd, "cpuAmount": 0, "diskAmount": 0, "feeAmount": 0}
+
+        period = {"startTime": _WHEN, "endTime": _WHEN}
+        records = [period | amounts(usd) | {"serverlessId": endpoint_id} for usd in daily_usd]
+        counts = {"recordCount": len(records), "uniqueServerlessCount": 1, "totals": amounts(sum(daily_usd))}
+        return {"records": records, "metadata": counts | {"query": period | {"bucketSize": "day"}}}
+
+    def _graphql(self, body):
+        """As on RunPod, a save resets the scaling that it is not given."""
+        if not self.has_graphql:
+            return {"errors": [{"message": "Unauthorized"}]}
+        saved = body["variables"].get("input")
+        if saved:
+            endpoint = next(each for each in self.endpoints if each["id"] == saved["id"])
+            for name, (outer, inner, default) in _RESET_BY_A_SAVE.items():
+                endpoint[outer][inner] = saved.get(name, default)
+            old = self.cached_models.get(saved["id"], [])
+            self.release([{"field": "modelReferences", "old": old, "new": saved["modelReferences"]}])
+            self.cached_models[saved["id"]] = saved["modelReferences"]
+            return {"data": {"saveEndpoint": {"id": saved["id"]}}}
+        listed = []
+        for endpoint in self.endpoints:
+            fields = {name: endpoint.get(outer, {}).get(inner) for name, (outer, inner, _) in _RESET_BY_A_SAVE.items()}
+            fields |= {"id": endpoint["id"], "modelReferences": self.cached_models.get(endpoint["id"])}
+            listed.append({name: value for name, value in fields.items() if name in body["query"]})
+        return {"data": {"myself": {"endpoints": listed}}}
 
     def add(self, body, urls):
-        defaults = {"dataCenterIds": [], "networkVolumes": [], "createdAt": "2026-01-01T00:00:00Z"}
+        defaults = {"dataCenterIds": [], "networkVolumes": [], "createdAt": _WHEN}
         made = {"id": uuid.uuid4().hex[:14], "requestUrls": urls, "gpu": {"allowedCudaVersions": []} | body["gpu"]}
         self.endpoints.append(copy.deepcopy(defaults | body | made))
         return self.endpoints[-1]

@@ -1,1 +1,1 @@
-"""One module for each command. `cli` imports only the one that runs."""
+"""A file for each command: its flags as a typed request, and its printing. `cli` imports only the one that runs."""

@@ -6,8 +6,9 @@ from argparse import Namespace
 from pathlib import Path
 
 from vllm_worker.config.values import decode_text
-from vllm_worker.endpoint.api import RunPodApi, endpoint_id
-from vllm_worker.endpoint.workers import cause_in, first_cause, of_this_release
+from vllm_worker.endpoint import live
+from vllm_worker.endpoint.api import RunPodApi
+from vllm_worker.endpoint.workers import cause_in, first_cause, of_this_release, paused
 from vllm_worker.failures import Failure, invalid_request
 from vllm_worker.logs import redact
 
@@ -36,11 +37,13 @@ def _read(file: str) -> str:
 
 def _diagnose_endpoint(typed: str) -> tuple[Failure | None, str]:
     """Returns the first cause that a worker shows, and what to say if there is none."""
-    endpoint = endpoint_id(typed)
     with RunPodApi() as api:
-        everyone = api.workers(endpoint)
+        found = live.existing(api, typed)
+        everyone = api.workers(found.id)
         workers = of_this_release(everyone)
-        failure = first_cause(api, endpoint, workers)
+        failure = first_cause(api, found.id, workers)
+    if not (failure or found.endpoint.max_workers):
+        return paused(found.endpoint.name), ""
     if not workers:
         which = "workers of its latest release yet, only stale ones" if everyone else "workers now, and so no logs"
         return None, f"The endpoint has no {which}. Send it a job, and try again."

@@ -9,7 +9,7 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-import aiohttp
+import httpx2
 from rich.console import Console
 from rich.progress import (
     BarColumn,
@@ -22,7 +22,7 @@ from rich.progress import (
 )
 
 from vllm_worker import lifetime
-from vllm_worker.commands.smoke import SAMPLES, TEXT, Sample, how_to_call
+from vllm_worker.endpoint.samples import SAMPLES, TEXT, Sample, how_to_call
 from vllm_worker.failures import Code, Failure
 from vllm_worker.jobs import sse
 from vllm_worker.local.endpoint import local_endpoint, worker_environment
@@ -153,19 +153,18 @@ async def _serve(port: int, *, demo: bool, is_brief: bool) -> int:
 
 
 async def _greet(url: str, terminal: asyncio.Lock, *, demo: bool) -> None:
-    async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout(total=None)) as session:
-        async with session.get("/openai/v1/models") as response:
-            reply = await response.json()
+    async with httpx2.AsyncClient(base_url=url, timeout=None, trust_env=False) as client:
+        reply = (await client.get("/openai/v1/models")).json()
         error = reply.get("error")
         if error:
             print(f"\nEvery job will fail with {error['code']}: {error['message']}\nFix: {error['fix']}", flush=True)
             return
-        sample, answer = await _first_served(session)
+        sample, answer = await _first_served(client)
         await asyncio.sleep(_LOG_CATCHES_UP_S)
         async with terminal:
             if demo and sample is TEXT:
                 with contextlib.suppress(TimeoutError):  # the worker may have died, and its log says why
-                    await asyncio.wait_for(_stream_one_answer(session), 120)
+                    await asyncio.wait_for(_stream_one_answer(client), 120)
             elif demo:
                 print(f"\n{sample.route} answers with {answer}.")
             model = reply["data"][0]["id"]
@@ -173,23 +172,24 @@ async def _greet(url: str, terminal: asyncio.Lock, *, demo: bool) -> None:
         await asyncio.sleep(_LOG_CATCHES_UP_S)
 
 
-async def _first_served(session: aiohttp.ClientSession) -> tuple[Sample, str]:
+async def _first_served(client: httpx2.AsyncClient) -> tuple[Sample, str]:
     for sample in SAMPLES:
         body = sample.body | ({"max_tokens": 1} if sample is TEXT else {})
-        async with session.post(f"/openai{sample.route}", json=body) as response:
-            if response.ok:
-                return sample, sample.answer(await response.json())
+        response = await client.post(f"/openai{sample.route}", json=body)
+        if response.is_success:
+            return sample, sample.answer(response.json())
     return TEXT, ""
 
 
-async def _stream_one_answer(session: aiohttp.ClientSession) -> None:
+async def _stream_one_answer(client: httpx2.AsyncClient) -> None:
     body = {"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 80, "temperature": 0, "stream": True}
     print(f"\n> {_QUESTION}", flush=True)
-    async with session.post("/openai/v1/chat/completions", json=body) as response:
-        if not response.ok:
-            print((await response.json())["error"]["message"])
+    async with client.stream("POST", "/openai/v1/chat/completions", json=body) as response:
+        if not response.is_success:
+            print(json.loads(await response.aread())["error"]["message"])
+            return
         parser = sse.Parser()
-        async for chunk in response.content.iter_any():
+        async for chunk in response.aiter_bytes():
             pieces = (choice["delta"].get("content") or "" for event in parser.feed(chunk) for choice in event.choices)
             print(*pieces, sep="", end="", flush=True)
     print()

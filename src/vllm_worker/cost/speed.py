@@ -12,6 +12,9 @@ from vllm_worker.plan.variants import task_of
 from vllm_worker.plan.verdict import Plan
 
 RANGE_FACTOR = 1.35  # to either side of an estimate
+# The rate of an embedder or a reranker has been held to no run. The range's top is about the card's peak.
+POOLING_RANGE = (1 / 1.5, 1.2)
+_HOST_MS_PER_INPUT = 1  # assumed, to tokenize it and to answer
 _FP8_CAPABILITY = 8.9
 _FP4_CAPABILITY = 10.0
 _NVLINK_GB_S = 100  # no PCIe slot is as fast
@@ -24,6 +27,8 @@ class Load:
     output_tokens: int = 500
     least_tokens_per_s: float = 0  # for each user
     cached_tokens: int = 0  # of the input: a prefix that the worker has seen before
+    max_first_token_s: float = 0
+    has_affinity: bool = False  # a caller can return to the worker that it had
 
     @property
     def tokens(self) -> int:
@@ -99,6 +104,16 @@ def estimate_speed(setup: Setup, plan: Plan, load: Load, constants: Constants = 
     return Speed(token_ms, first_ms + queue_ms, 1000 * running * load.output_tokens / request_ms, queue_ms)
 
 
+def estimate_input_ms(setup: Setup, plan: Plan, tokens: int) -> float | None:
+    """Returns how long one input keeps an embedder or a reranker busy, which is a prefill and nothing else."""
+    shape = setup.metadata.checkpoint.shape
+    rates = setup.hardware.rates
+    if plan.failure or not (shape and rates) or task_of(setup) != "pooling":
+        return None
+    prefill_ms = _Steps(setup, plan, shape, rates, FITTED).prefill_ms(tokens)
+    return _HOST_MS_PER_INPUT + prefill_ms / Parallel.of(plan.options).data
+
+
 @dataclass(frozen=True)
 class _Steps:
     setup: Setup
@@ -137,6 +152,8 @@ class _Steps:
             layers.count * (tokens / 2 if layers.kind == "full" else min(tokens / 2, layers.window))
             for layers in shape.caches
         )
+        if not shape.caches:  # in an encoder, every token sees all others
+            attended = shape.layers * tokens
         attention_ms = self._arithmetic_ms(4 * tokens * attended * shape.hidden)
         return self._matrices_ms(tokens) + attention_ms + self._sending_ms(tokens)
 

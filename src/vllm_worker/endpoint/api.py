@@ -1,4 +1,4 @@
-"""RunPod's REST API v2."""
+"""RunPod's REST API v2, and the little that only its GraphQL API can do."""
 
 import contextlib
 import json
@@ -12,10 +12,9 @@ from urllib.parse import quote
 import httpx2
 
 from vllm_worker.config.values import unquote
-from vllm_worker.failures import Code, Failure, invalid_request, quoted
+from vllm_worker.endpoint.settings import Json
+from vllm_worker.failures import Code, Failure, invalid_request
 from vllm_worker.logs import keep_secret
-
-Json = dict[str, Any]
 
 _PAUSES_S = (0.5, 1, 2, 4, 8)
 _LONGEST_PAUSE_S = 60
@@ -23,7 +22,14 @@ _LOOKS_AFTER_A_LOST_REPLY_S = (1, 2, 4)
 _QUIET_LOG_S = 2
 _LONGEST_LOG_S = 10  # a log's stream never ends
 _LOG_LINES = 5000
-_LIMITS_OF_AN_ACCOUNT = {
+_BRIEF_TIMEOUT_S = 5
+# saveEndpoint resets what it is not given, so all of this is read and sent back.
+_SAVED_FIELDS = """id name type templateId gpuIds gpuCount workersMin workersMax idleTimeout scalerType scalerValue
+    executionTimeoutMs flashBootType locations minCudaVersion allowedCudaVersions compliance modelReferences
+    networkVolumeIds { networkVolumeId }"""
+_ACCOUNT_LIMITS = {
+    r"balance|\bfunds\b|HTTP 402": "Add credit to the account, in the console under Billing.",
+    r"\bpaused\b|_PAUSED": "Raise its workers: vllm-worker deploy --name NAME --max-workers N",
     r"flash ?boot": "The account's plan may allow FlashBoot on only a few endpoints. Turn it off on another, or "
     "here with --flashboot off.",
     r"quota|concurrency|workers?\b.*\blimit|limit\b.*\bworkers?": "This is the account's quota of workers, which all "
@@ -36,24 +42,35 @@ class _UnansweredError(Exception):
     """The request may or may not have had its effect."""
 
 
-def endpoint_id(typed: str) -> str:
-    """Takes the id, or a URL of the endpoint or of its page in the console."""
-    text = unquote(typed)
-    found = re.search(r"(?:/v2/|/endpoint/|^)([\w-]+)(?:[/?#]|$)", text) or re.search(r"//([\w-]+)\.api\.", text)
-    if not found:
-        raise invalid_request(f"{quoted(text)} is not an endpoint's id.", "Copy the id from the endpoint's page.")
-    return found[1]
+class RefusalError(Failure):
+    """RunPod's own, which says nothing of an endpoint's release."""
+
+
+def has_key() -> bool:
+    return bool(unquote(os.environ.get("RUNPOD_API_KEY", "")))
+
+
+def id_in(typed: str) -> str | None:
+    """Finds it in a URL of the endpoint, or of its page in the console."""
+    found = re.search(r"(?:/v2/|/endpoint/)([\w-]+)(?:[/?#]|$)", typed) or re.search(r"([\w-]+)\.api\.", typed)
+    return found[1] if found else None
 
 
 class RunPodApi:
-    def __init__(self) -> None:
-        self.key = unquote(os.environ.get("RUNPOD_API_KEY", ""))
+    def __init__(self, key: str | None = None, *, is_patient: bool = True) -> None:
+        """One that is not patient asks once, and briefly."""
+        self.key = unquote(key or os.environ.get("RUNPOD_API_KEY", ""))
         if not re.fullmatch(r"[!-~]+", self.key):
             fix = "Set it to a key from the console's Settings, API Keys."
             raise Failure(Code.INVALID_CONFIG, "RUNPOD_API_KEY is not set, or is not a key.", fix)
         keep_secret(self.key)
-        base = unquote(os.environ.get("RUNPOD_API_BASE_URL", "")).rstrip("/") or "https://api.runpod.io"
-        self._http = httpx2.Client(base_url=f"{base}/v2", headers={"Authorization": f"Bearer {self.key}"}, timeout=60)
+        self._base = unquote(os.environ.get("RUNPOD_API_BASE_URL", "")).rstrip("/") or "https://api.runpod.io"
+        self._pauses_s = _PAUSES_S if is_patient else (0,)
+        self._http = httpx2.Client(
+            base_url=f"{self._base}/v2",
+            headers={"Authorization": f"Bearer {self.key}"},
+            timeout=60 if is_patient else _BRIEF_TIMEOUT_S,
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -61,11 +78,19 @@ class RunPodApi:
     def __exit__(self, *_: object) -> None:
         self._http.close()
 
-    def gpus(self) -> list[Json]:
-        return list(self._list("/catalog/gpus", "gpus"))
+    def gpus(self, min_cuda: str) -> list[Json]:
+        query = {"include": "AVAILABILITY", "product": "SERVERLESS", "minCudaVersion": min_cuda}
+        return list(self._list("/catalog/gpus", "gpus", query))
 
     def volume(self, volume_id: str) -> Json:
-        return self._ask("GET", f"/network-volumes/{quote(volume_id, safe='')}")
+        """Finds a network volume, or else a global one, which has no data centre and no size."""
+        path = quote(volume_id, safe="")
+        try:
+            return self._ask("GET", f"/network-volumes/{path}")
+        except RefusalError as no_network_volume:
+            with contextlib.suppress(RefusalError):
+                return self._ask("GET", f"/global-volumes/{path}")
+            raise no_network_volume
 
     def registries(self) -> list[Json]:
         return list(self._list("/registries", "registries"))
@@ -73,13 +98,54 @@ class RunPodApi:
     def workers(self, endpoint: str) -> list[Json]:
         return list(self._list(f"/serverless/{endpoint}/workers", "workers"))
 
-    def endpoint_named(self, name: str) -> Json | None:
-        names = (name, f"{name} -fb")  # the console marks FlashBoot so
-        found = [each for each in self._list("/serverless", "endpoints") if each["name"] in names or each["id"] == name]
+    def latest_release(self, endpoint: str) -> Json | None:
+        return next(self._list(f"/serverless/{endpoint}/releases", "releases"), None)
+
+    def daily_bill(self, endpoint: str, days: int) -> list[Json]:
+        query = {"serverlessId": endpoint, "bucketSize": "day", "lastN": days}
+        return list(self._list("/billing/serverless", "records", query))
+
+    def endpoint_named(self, typed: str) -> Json | None:
+        """Takes a name, an id or a URL."""
+        name = unquote(typed)
+        endpoints = list(self._list("/serverless", "endpoints"))
+        found = [each for each in endpoints if each["id"] in (name, id_in(name))]
+        if not found:  # the console marks FlashBoot in the name
+            found = [each for each in endpoints if each["name"].removesuffix(" -fb").lower() == name.lower()]
+        found = [each for each in found if each["name"].removesuffix(" -fb") == name] or found
         if found[1:]:
             ids = ", ".join(endpoint["id"] for endpoint in found)
-            raise invalid_request(f"Several endpoints are named {name}: {ids}.", "Rename one, or pass another --name.")
+            raise invalid_request(f"Several endpoints are named {name}: {ids}.", "Rename one, or pass its id.")
         return found[0] if found else None
+
+    def cached_models(self, endpoint: str) -> list[str]:
+        """A key may be for the REST API alone. Then none is known, and none is changed."""
+        try:
+            return list(self._saved(endpoint, "id modelReferences").get("modelReferences") or ())
+        except Failure:
+            return []
+
+    def set_cached_models(self, endpoint: str, urls: list[str]) -> None:
+        saved = {name: value for name, value in self._saved(endpoint, _SAVED_FIELDS).items() if value is not None}
+        mutation = "mutation Save($input: EndpointInput!) { saveEndpoint(input: $input) { id } }"
+        self._graphql(mutation, {"input": saved | {"modelReferences": urls}})
+
+    def _saved(self, endpoint: str, fields: str) -> Json:
+        endpoints: list[Json] = self._graphql(f"query {{ myself {{ endpoints {{ {fields} }} }} }}", {})["myself"][
+            "endpoints"
+        ]
+        for each in endpoints:
+            if each["id"] == endpoint:
+                return each
+        raise _unavailable("its GraphQL API does not list the endpoint")
+
+    def _graphql(self, query: str, variables: Json) -> Json:
+        reply = self._ask("POST", f"{self._base}/graphql", json={"query": query, "variables": variables})
+        if reply.get("errors") or not reply.get("data"):
+            reasons = " ".join(str(error.get("message")) for error in reply.get("errors") or ())
+            fix = "Use a key that may write through GraphQL, or attach the cached model in RunPod's console."
+            raise RefusalError(Code.INVALID_REQUEST, f"RunPod's GraphQL API answered: {reasons[:600]}", fix)
+        return dict(reply["data"])
 
     def update(self, endpoint: str, changes: Json) -> Json:
         return self._ask("PATCH", f"/serverless/{endpoint}", json=changes)
@@ -100,7 +166,7 @@ class RunPodApi:
         """Returns the host's lines and the container's. A worker that has just gone has none."""
         path = f"/serverless/{endpoint}/workers/{worker}/logs"
         query = {"tail": _LOG_LINES}
-        for pause_s in _PAUSES_S:
+        for pause_s in self._pauses_s:
             with contextlib.suppress(httpx2.TransportError):
                 timeout = httpx2.Timeout(60, read=_QUIET_LOG_S)
                 try:
@@ -111,25 +177,25 @@ class RunPodApi:
                             return "\n".join(_log_lines(response))
                         if response.status_code != httpx2.codes.TOO_MANY_REQUESTS and response.is_client_error:
                             response.read()
-                            raise _refusal(response)
+                            raise refusal(response)
                 except httpx2.ReadTimeout:  # an empty log sends not even headers
                     return ""
             time.sleep(pause_s)
         raise _unavailable("the logs could not be read")
 
-    def _list(self, path: str, key: str) -> Iterator[Json]:
-        query: Json = {}
+    def _list(self, path: str, key: str, query: Json | None = None) -> Iterator[Json]:
+        query = query or {}
         while True:
             page = self._ask("GET", path, params=query)
             yield from page[key]
             cursor = (page.get("pagination") or page).get("nextCursor")
             if not cursor or cursor == query.get("cursor"):
                 return
-            query = {"cursor": cursor}
+            query = query | {"cursor": cursor}
 
     def _ask(self, method: str, path: str, **request: Any) -> Json:
         """Retries, so it is only for requests that are safe to repeat."""
-        for pause_s in _PAUSES_S:
+        for pause_s in self._pauses_s:
             try:
                 return self._send(method, path, **request)
             except _UnansweredError as error:
@@ -138,7 +204,7 @@ class RunPodApi:
         raise _unavailable(reason)
 
     def _send(self, method: str, path: str, **request: Any) -> Json:
-        for pause_s in _PAUSES_S:
+        for pause_s in self._pauses_s:
             try:
                 response = self._http.request(method, path, **request)
             except httpx2.TransportError as error:
@@ -146,13 +212,13 @@ class RunPodApi:
             if response.status_code != httpx2.codes.TOO_MANY_REQUESTS:
                 return _body(response)
             asked_s = response.headers.get("Retry-After", "")
-            time.sleep(min(_LONGEST_PAUSE_S, int(asked_s)) if asked_s.isdecimal() else pause_s)
+            time.sleep(min(_LONGEST_PAUSE_S, int(asked_s)) if pause_s and asked_s.isdecimal() else pause_s)
         raise _unavailable("HTTP 429")
 
 
 def _body(response: httpx2.Response) -> Json:
     if response.is_client_error:
-        raise _refusal(response)
+        raise refusal(response)
     with contextlib.suppress(ValueError):
         body = response.json()
         if response.is_success and isinstance(body, dict):
@@ -170,18 +236,23 @@ def _log_lines(response: httpx2.Response) -> Iterator[str]:
                 return
 
 
-def _refusal(response: httpx2.Response) -> Failure:
-    if response.status_code in (httpx2.codes.UNAUTHORIZED, httpx2.codes.FORBIDDEN):
-        message = f"RunPod refused RUNPOD_API_KEY (HTTP {response.status_code})."
-        return Failure(Code.INVALID_CONFIG, message, "Use a key that may read and write serverless endpoints.")
+def refusal(response: httpx2.Response) -> RefusalError:
+    """Quotes it. The job API has no one form for its errors, so there the whole body is the reason."""
     try:
         problem = response.json()
-        detail = " ".join(map(str, [problem.get("detail") or problem["title"], *problem.get("errors", ())]))
+        reason = " ".join(map(str, [problem.get("detail") or problem["title"], *problem.get("errors", ())]))
     except (ValueError, LookupError, AttributeError, TypeError):
-        detail = response.reason_phrase
-    message = f"RunPod answered {response.request.url.path} with HTTP {response.status_code}: {detail[:600]}"
-    fixes = (fix for pattern, fix in _LIMITS_OF_AN_ACCOUNT.items() if re.search(pattern, detail, re.IGNORECASE))
-    return invalid_request(message, next(fixes, "Correct what it names, and run the command again."))
+        reason = " ".join(response.text.split()) or response.reason_phrase
+    status = response.status_code
+    if status in (httpx2.codes.UNAUTHORIZED, httpx2.codes.FORBIDDEN):
+        message = f"RunPod refused RUNPOD_API_KEY (HTTP {status}): {reason[:600]}"
+        fix = "Use a key that may read, write and call this endpoint."
+        return RefusalError(Code.INVALID_CONFIG, message, fix, {"http_status": status})
+    answer = f"HTTP {status}: {reason[:600]}"
+    fixes = (fix for pattern, fix in _ACCOUNT_LIMITS.items() if re.search(pattern, answer, re.IGNORECASE))
+    fix = next(fixes, "Correct what it names, and run the command again.")
+    message = f"RunPod answered {response.request.url.path} with {answer}"
+    return RefusalError(Code.INVALID_REQUEST, message, fix, {"http_status": status})
 
 
 def _unavailable(reason: str) -> Failure:

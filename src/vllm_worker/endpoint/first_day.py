@@ -1,115 +1,107 @@
 """The further checks of `vllm-worker smoke --full`: what only a real endpoint can show."""
 
-import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import aiohttp
+import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from vllm_worker.cost.expected_speed import expected_speed
 from vllm_worker.cost.speed import Load
+from vllm_worker.endpoint.client import UNFINISHED, CheckError, EndpointClient, expect
 from vllm_worker.jobs import routes, sse
 from vllm_worker.units import gib
 
 STREAMS = 30
 _TOKENS = 512
-_MOST_TOKENS_TO_CANCEL = 8000  # which is what a cancel that does not work costs
+_MAX_TOKENS_TO_CANCEL = 8000  # which is what a cancel that does not work costs
 _LOOKS_FOR_AN_IDLE_ENGINE = 20
 _COUNTING = {"prompt": "1, 2, 3,", "ignore_eos": True, "stream": True}
 _STORY = {"prompt": "A short history of the bicycle:", "seed": 0, "ignore_eos": True, "stream": True}
 _STORY_TOKENS = 8
+_COMPLETIONS = f"/openai{routes.COMPLETIONS}"
 
 Samples = dict[str, list[Sample]]
 
 
-class CheckError(Exception):
-    pass
-
-
-def expect(condition: object, otherwise: str) -> None:
-    if not condition:
-        raise CheckError(otherwise)
-
-
 @dataclass
 class FirstDay:
-    session: aiohttp.ClientSession
-    url: str
-    call: Callable[..., Awaitable[Any]]
-    run_job: Callable[[dict[str, Any]], Awaitable[Any]] | None  # in HTTP mode there are no jobs
+    client: EndpointClient
+    has_queue: bool
+    context: int
 
-    async def long_streams(self) -> None:
-        tokens = await self._tokens_that_fit(_TOKENS)
+    def long_streams(self) -> None:
+        tokens = self._tokens_that_fit(_TOKENS)
 
-        async def flaw_of_one() -> str | None:
-            body = _COUNTING | {"max_tokens": tokens, "return_token_ids": True}
+        def flaw_of_one(_: int) -> str | None:
             try:
-                async with self.session.post(f"{self.url}/openai{routes.COMPLETIONS}", json=body) as response:
-                    content = await response.read()
-            except aiohttp.ClientError as error:
+                response = self.client.send(_COMPLETIONS, _COUNTING | {"max_tokens": tokens, "return_token_ids": True})
+            except httpx2.HTTPError as error:
                 return f"broke off with {type(error).__name__}"
-            return flaw_of(sse.Parser().feed(content), tokens) if response.ok else f"got HTTP {response.status}"
+            if not response.is_success:
+                return f"got HTTP {response.status_code}"
+            return flaw_of(sse.Parser().feed(response.content), tokens)
 
-        flaws = [flaw for flaw in await asyncio.gather(*(flaw_of_one() for _ in range(STREAMS))) if flaw]
+        with ThreadPoolExecutor(STREAMS) as threads:
+            flaws = list(filter(None, threads.map(flaw_of_one, range(STREAMS))))
         if flaws:
             raise CheckError(f"{len(flaws)} of {STREAMS} streams are not whole; the first {flaws[0]}")
 
-    async def speed(self) -> None:
+    def speed(self) -> None:
         """One user alone. The text is prose, as counting would flatter speculation."""
-        load = Load(input_tokens=_STORY_TOKENS, output_tokens=await self._tokens_that_fit(_TOKENS))
+        load = Load(input_tokens=_STORY_TOKENS, output_tokens=self._tokens_that_fit(_TOKENS))
         body = _STORY | {"max_tokens": load.output_tokens, "return_token_ids": True}
         arrivals = []
         parser = sse.Parser()
-        async with self.session.post(f"{self.url}/openai{routes.COMPLETIONS}", json=body) as response:
-            expect(response.ok, f"HTTP {response.status}")
-            async for content in response.content.iter_any():
+        with self.client.stream(_COMPLETIONS, body) as response:
+            expect(response.is_success, f"HTTP {response.status_code}")
+            for content in response.iter_bytes():
                 arrivals.append((time.monotonic(), _count_tokens(parser.feed(content))))
 
-        reported = (await self._metrics())["vllm_worker_deployment_info"]
-        estimate = await asyncio.to_thread(expected_speed, reported[0].labels if reported else {}, load)
+        reported = self._metrics()["vllm_worker_deployment_info"]
+        estimate = expected_speed(reported[0].labels if reported else {}, load)
         rate = tokens_per_s(arrivals)
         measured = f"{rate:.0f} tokens a second" if rate else "not measured, as the whole stream came at once"
         print(f"       One user: {measured}; {estimate}")
 
-    async def cancel(self) -> None:
+    def cancel(self) -> None:
         """Several choices make the job last, even on a fast engine."""
-        body = _COUNTING | {"max_tokens": await self._tokens_that_fit(_MOST_TOKENS_TO_CANCEL), "n": 4}
-        if self.run_job:
-            job_id = (await self.call("/run", {"input": body}))["id"]
-            batch = {"status": "IN_QUEUE", "stream": []}
-            while not batch["stream"] and batch["status"] in ("IN_QUEUE", "IN_PROGRESS"):
-                await asyncio.sleep(0.05)
-                batch = await self.call(f"/stream/{job_id}")
-            status = (await self.call(f"/cancel/{job_id}", {"id": job_id}))["status"]
-            expect(status == "CANCELLED", f"the job ended {status}")
+        body = _COUNTING | {"max_tokens": self._tokens_that_fit(_MAX_TOKENS_TO_CANCEL), "n": 4}
+        if self.has_queue:
+            self._cancel_a_job(body)
         else:
-            async with self.session.post(self.url + routes.COMPLETIONS, json=body) as response:
-                await response.content.readany()
-                response.close()
+            with self.client.stream(routes.COMPLETIONS, body) as response:
+                next(response.iter_bytes())
         for _ in range(_LOOKS_FOR_AN_IDLE_ENGINE):
-            if not any(sample.value for sample in (await self._metrics())["vllm:num_requests_running"]):
+            if not any(sample.value for sample in self._metrics()["vllm:num_requests_running"]):
                 return
-            await asyncio.sleep(0.5)
+            time.sleep(0.5)
         raise CheckError("the engine is still generating; if others are using the endpoint, that may be theirs")
 
-    async def report(self) -> None:
-        print(*report_lines(await self._metrics()), sep="\n")
+    def _cancel_a_job(self, body: dict[str, Any]) -> None:
+        with self.client.job(body) as job_id:
+            batch = {"status": "IN_QUEUE", "stream": []}
+            while not batch["stream"] and batch["status"] in UNFINISHED:
+                time.sleep(0.05)
+                batch = self.client.ask(f"/stream/{job_id}")
+            status = self.client.ask(f"/cancel/{job_id}", {"id": job_id})["status"]
+        expect(status == "CANCELLED", f"the job ended {status}")
 
-    async def _tokens_that_fit(self, wanted: int) -> int:
-        context = (await self.call("/openai/v1/models"))["data"][0]["max_model_len"]
-        return int(min(wanted, context - 32))
+    def report(self) -> None:
+        print(*report_lines(self._metrics()), sep="\n")
 
-    async def _metrics(self) -> Samples:
-        if self.run_job:
-            text = (await self.run_job({"route": routes.METRICS}))["output"][0]
+    def _tokens_that_fit(self, wanted: int) -> int:
+        return min(wanted, self.context - 32)
+
+    def _metrics(self) -> Samples:
+        if self.has_queue:
+            text = self.client.run_job({"route": routes.METRICS})["output"][0]
         else:
-            async with self.session.get(self.url + routes.METRICS) as response:
-                text = await response.text()
+            text = self.client.send(routes.METRICS).text
         return defaultdict(list, {family.name: family.samples for family in text_string_to_metric_families(text)})
 
 

@@ -8,18 +8,35 @@ from dataclasses import dataclass
 
 import httpx2
 
-from vllm_worker.endpoint.api import Json, RunPodApi
-from vllm_worker.endpoint.workers import THROTTLED, are_all_throttled, first_cause, of_this_release
+from vllm_worker.endpoint.api import RefusalError, RunPodApi, refusal
+from vllm_worker.endpoint.check import served_names
+from vllm_worker.endpoint.client import GATEWAY_HICCUPS, UNFINISHED, EndpointClient
+from vllm_worker.endpoint.live import LiveEndpoint
+from vllm_worker.endpoint.planned import INIT_TIMEOUT
+from vllm_worker.endpoint.samples import Sample
+from vllm_worker.endpoint.settings import Json
+from vllm_worker.endpoint.smoke import smoke
+from vllm_worker.endpoint.workers import THROTTLED, first_cause, of_this_release
 from vllm_worker.failures import CODES, Code, Failure, quoted
 from vllm_worker.jobs import routes
+from vllm_worker.startup.time_limit import DEFAULT_LIMIT_S
 
 _POLL_S = 1
+_FIRST_PULL_S = 900  # of the image, beside the start
 _HELD_OPEN_S = 30  # a load balancer wakes a worker for a request that waits
 _BETWEEN_LOGS_S = 10
 _BETWEEN_REMINDERS_S = 30
 _AFTER_AN_OLD_ANSWER_S = 10  # asking all the time would keep the old worker from going idle, and so from being replaced
-_MOST_THROTTLED_S = 120
+_MAX_STUCK_S = 120  # with all workers throttled, or all unhealthy
+_MAX_RESUMING_S = 90  # for which RunPod may go on calling an endpoint paused
 _WRONG_ANSWERS = 2  # just after an update, RunPod may not yet have marked a worker as stale
+
+
+class BrokenReleaseError(Exception):
+    """Its workers fail, and waiting will not mend that."""
+
+    def __init__(self, cause: Failure) -> None:
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -60,9 +77,30 @@ def progress(workers: list[Json]) -> str:
     return f"New workers: {states}{f'; {old} of the old release' if old else ''}.{hint}"
 
 
+def confirm(api: RunPodApi, released: LiveEndpoint, timeout_s: float | None) -> Sample:
+    """Returns the sample of its task once the release has passed the checks of `smoke`. Raises as Rollout.wait does."""
+    endpoint = released.endpoint
+    stated_s = endpoint.env.get(INIT_TIMEOUT, "")
+    timeout_s = timeout_s or _FIRST_PULL_S + (int(stated_s) if stated_s.isdecimal() else DEFAULT_LIMIT_S)
+    needs_tools = "TOOL_CALL_PARSER" in endpoint.settings
+    with released.client(api.key) as client:
+        rollout = Rollout(api, released.id, client, is_queue=endpoint.is_queue)
+        rollout.wait(next(iter(served_names(endpoint)), None), timeout_s)
+        outcome = smoke(client, timeout_s, needs_tools=needs_tools)
+        # An old worker may have failed the check, and one failure is too little to take a release back.
+        is_tried_again = outcome.is_the_workers_fault and rollout.outlast_the_old_workers(timeout_s)
+        if is_tried_again:
+            outcome = smoke(client, timeout_s, needs_tools=needs_tools)
+    if outcome.sample:
+        return outcome.sample
+    failure = Failure(Code.INTERNAL_ERROR, f"A check has failed: {outcome.reason}", "See what the check names.")
+    if is_tried_again and outcome.is_the_workers_fault:
+        raise BrokenReleaseError(failure)
+    raise failure
+
+
 class Rollout:
-    def __init__(self, api: RunPodApi, endpoint_id: str, client: httpx2.Client, *, is_queue: bool) -> None:
-        """`client` is for the endpoint's own URL."""
+    def __init__(self, api: RunPodApi, endpoint_id: str, client: EndpointClient, *, is_queue: bool) -> None:
         self._api = api
         self._id = endpoint_id
         self._client = client
@@ -70,24 +108,28 @@ class Rollout:
         self._job: str | None = None
         self._began_s = time.monotonic()
         self._said = ""
-        self._said_at_s = self._read_logs_at_s = self._unthrottled_at_s = 0.0
+        self._said_at_s = 0.0
+        self._read_logs_at_s = 0.0
+        self._states: set[str] = set()
+        self._states_since_s = 0.0
+        self._has_quoted_a_pause = False
 
     def wait(self, model: str | None, timeout_s: float) -> None:
-        """Raises Failure with the cause."""
+        """Raises BrokenReleaseError, or a Failure that leaves open whether the release works."""
         try:
             self._wait(model, timeout_s)
         finally:
             if self._job:  # or it would wake a worker long after anyone cares
-                self._call("POST", f"/cancel/{self._job}")
+                self._client.cancel(self._job)
 
     def outlast_the_old_workers(self, timeout_s: float) -> bool:
-        """Returns whether there were any to wait for."""
-        were_up = False
-        while self._elapsed_s < timeout_s and _is_an_old_one_up(workers := self._api.workers(self._id)):
-            were_up = True
+        """Returns whether they are gone."""
+        while _is_an_old_one_up(workers := self._api.workers(self._id)):
+            if self._elapsed_s > timeout_s:
+                return False
             self._report(workers)
             time.sleep(_POLL_S)
-        return were_up
+        return True
 
     @property
     def _elapsed_s(self) -> float:
@@ -107,17 +149,26 @@ class Rollout:
                     return
                 flaws.append(flaw)
                 if sum(not each.retryable for each in flaws) == _WRONG_ANSWERS:
-                    raise flaw
+                    raise BrokenReleaseError(flaw)
             elif answer:
                 ask_at_s = self._elapsed_s + _AFTER_AN_OLD_ANSWER_S
             self._report(workers)
             self._raise_if_hopeless(of_this_release(workers))
             time.sleep(_POLL_S)
+        new_workers = of_this_release(workers)
+        if flaws or _has_unhealthy(new_workers):
+            raise BrokenReleaseError(flaws[-1] if flaws else self._cause_of_crashes(new_workers))
+        cause = first_cause(self._api, self._id, new_workers)
+        if cause and not cause.retryable:
+            raise BrokenReleaseError(cause)
         message = f"No worker of the new release has answered in {timeout_s:.0f} s. {progress(workers)}"
-        timed_out = Failure(
-            Code.STARTUP_TIMEOUT, message, "Run the command again to go on waiting, or raise --timeout."
-        )
-        raise first_cause(self._api, self._id, of_this_release(workers)) or (flaws[-1] if flaws else timed_out)
+        fix = "Run the command again to go on waiting, or raise --timeout."
+        raise cause or Failure(Code.STARTUP_TIMEOUT, message, fix)
+
+    def _cause_of_crashes(self, workers: list[Json]) -> Failure:
+        message = "The new release's workers are unhealthy, and their logs show no known cause."
+        unknown = Failure(Code.INTERNAL_ERROR, message, "Read the endpoint's log in RunPod's console.")
+        return first_cause(self._api, self._id, workers) or unknown
 
     def _report(self, workers: list[Json]) -> None:
         line = progress(workers)
@@ -128,10 +179,15 @@ class Rollout:
 
     def _raise_if_hopeless(self, workers: list[Json]) -> None:
         """A worker that is starting may yet mend what its log shows, and another host may not share a host's fault."""
-        if not are_all_throttled(workers):
-            self._unthrottled_at_s = self._elapsed_s
-        elif self._elapsed_s - self._unthrottled_at_s > _MOST_THROTTLED_S:
+        states = {worker["status"] for worker in workers}
+        if states != self._states:
+            self._states = states
+            self._states_since_s = self._elapsed_s
+        is_stuck = self._elapsed_s - self._states_since_s > _MAX_STUCK_S
+        if is_stuck and states == {"THROTTLED"}:
             raise THROTTLED
+        if is_stuck and states - {"THROTTLED"} == {"UNHEALTHY"}:
+            raise BrokenReleaseError(self._cause_of_crashes(workers))
         if self._elapsed_s < self._read_logs_at_s:
             return
         for worker in (worker for worker in workers if worker["status"] in ("INITIALIZING", "UNHEALTHY")):
@@ -139,37 +195,51 @@ class Rollout:
             self._read_logs_at_s = self._elapsed_s + _BETWEEN_LOGS_S
             has_given_up = worker["status"] == "UNHEALTHY"
             if failure and not failure.retryable and (has_given_up or failure.cause.phase == "pull"):
-                raise failure
+                raise BrokenReleaseError(failure)
 
     def _ask(self, left_s: float) -> Answer | None:
         """Returns None while there is no answer. A cold load balancer says 400 after two minutes, which is none."""
         if not self._is_queue:
-            return _answer(None, self._call("GET", f"/openai{routes.MODELS}", timeout=min(_HELD_OPEN_S, left_s)))
+            return _answer(None, self._call(f"/openai{routes.MODELS}", timeout_s=min(_HELD_OPEN_S, left_s)))
         if self._job is None:
-            self._job = self._call("POST", "/run", json={"input": {"openai_route": routes.MODELS}}).get("id")
+            self._job = self._call("/run", {"input": {"openai_route": routes.MODELS}}).get("id")
             return None
-        job = self._call("GET", f"/status/{self._job}")
-        if job.get("status") not in ("COMPLETED", "FAILED", "CANCELLED", "TIMED_OUT"):
+        job = self._call(f"/status/{self._job}")
+        if job.get("status") in (None, *UNFINISHED):
             return None
         self._job = None
-        reply = (job.get("output") or [{}])[0] if isinstance(job.get("output"), list) else job.get("output")
+        if job["status"] == "CANCELLED":  # by someone who has purged the queue
+            return None
+        output = job.get("output")
+        reply = output[0] if output and isinstance(output, list) else output
         with contextlib.suppress(KeyError, ValueError, TypeError):
             reply = {"error": json.loads(job["error"])}
         message = f"A job ended as {job['status']}: {quoted(job.get('error', 'it lists no model'), 300)}."
         unexplained = Failure(Code.INTERNAL_ERROR, message, f"Run: vllm-worker diagnose --endpoint {self._id}")
         return _answer(job.get("workerId"), reply) or Answer(job.get("workerId"), failure=unexplained)
 
-    def _call(self, method: str, path: str, *, json: Json | None = None, timeout: float = _HELD_OPEN_S) -> Json:
+    def _call(self, path: str, body: Json | None = None, timeout_s: float = _HELD_OPEN_S) -> Json:
         """A request that fails on the way gives an empty reply, as it is made again a moment later."""
         try:
-            response = self._client.request(method, path, json=json, timeout=timeout)
-            if response.status_code in (httpx2.codes.UNAUTHORIZED, httpx2.codes.FORBIDDEN):
-                message = f"The endpoint refused RUNPOD_API_KEY (HTTP {response.status_code})."
-                raise Failure(Code.INVALID_CONFIG, message, "Use a key that may call this endpoint.")
+            with self._client.within(timeout_s):
+                response = self._client.send(path, body)
+            if self._is_queue and response.is_client_error and response.status_code not in GATEWAY_HICCUPS:
+                raise refusal(response)
             reply = response.json()
-        except (httpx2.TransportError, ValueError):
+        except (httpx2.TransportError, TimeoutError, ValueError):
+            return {}
+        except RefusalError as refused:
+            if refused.details.get("http_status") != httpx2.codes.CONFLICT or self._elapsed_s > _MAX_RESUMING_S:
+                raise
+            if not self._has_quoted_a_pause:
+                print(f"{refused.message}\nThat can last a while after its workers are raised; waiting.", flush=True)
+            self._has_quoted_a_pause = True
             return {}
         return reply if isinstance(reply, dict) else {}
+
+
+def _has_unhealthy(workers: list[Json]) -> bool:
+    return any(worker["status"] == "UNHEALTHY" for worker in workers)
 
 
 def _answer(worker: str | None, reply: object) -> Answer | None:

@@ -1,17 +1,23 @@
 """A RunPod endpoint's settings, and their spelling in RunPod's REST API v2."""
 
+import json
 import re
+import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm_worker.config import start_command
+from vllm_worker.config.deployment import all_variables
 from vllm_worker.config.values import unquote
-from vllm_worker.endpoint.variables import Variables, masked
+from vllm_worker.endpoint.variables import Variables, for_planning, masked
 from vllm_worker.failures import invalid_request, quoted
 
 Json = dict[str, Any]
 
 FLASHBOOT = {"on": "FLASHBOOT", "off": "OFF", "priority": "PRIORITY_FLASHBOOT"}
 LONGEST_IDLE_TIMEOUT_S = 3600
+ITS_OWN_MODEL = "true"  # as a cached model, until the URL of MODEL_NAME takes its place
+_KEYS_OF_SCALING = {"workers", "scaling", "timeout", "flashboot"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,9 @@ class Endpoint:
     ports: tuple[str, ...] = ()
     volumes: tuple[str, ...] = ()
     data_centers: tuple[str, ...] = ()
+    global_volume: str = ""
+    cached_model: str = ""  # a URL with a revision
+    start_command: str = ""
     env: Variables = field(default_factory=dict)
 
     @property
@@ -45,11 +54,39 @@ class Endpoint:
         """RunPod refuses one for a queue that scales by its count of requests."""
         return not (self.is_queue and self.request_count)
 
+    @property
+    def has_volume(self) -> bool:
+        return bool(self.volumes or self.global_volume)
+
+    @property
+    def limits_cuda(self) -> bool:
+        return bool(self.min_cuda or self.cuda_versions)
+
+    @property
+    def start_arguments(self) -> str:
+        """RunPod keeps a start command as a shell's text or as JSON. Another entry point is not the worker's."""
+        try:
+            parts = json.loads(self.start_command)
+            return "" if parts.get("entrypoint") else shlex.join(parts.get("cmd") or ())
+        except (ValueError, AttributeError, TypeError):
+            return self.start_command
+
+    @property
+    def readable_variables(self) -> Variables:
+        """What its workers are started with, as far as that can be read from this machine."""
+        return for_planning(self.env | {start_command.VARIABLE: self.start_arguments})
+
+    @property
+    def settings(self) -> Variables:
+        """Those of all its sources, under today's names."""
+        return all_variables(self.readable_variables)
+
 
 def from_api(found: Json) -> Endpoint:
     gpu = found.get("gpu") or {}
     workers = found.get("workers") or {}
     scaling = found.get("scaling") or {}
+    mounts = found.get("mounts") or {}
     usual = Endpoint()
     return Endpoint(
         name=found["name"].removesuffix(" -fb"),  # the console marks FlashBoot so
@@ -70,23 +107,48 @@ def from_api(found: Json) -> Endpoint:
         execution_timeout=(found.get("timeout") or 0) / 1000,
         disk_gb=found.get("disk") or 0,
         ports=tuple(found.get("ports") or ()),
-        volumes=tuple(found.get("networkVolumes") or ()),
+        volumes=_mounted(mounts, "network") if mounts else tuple(found.get("networkVolumes") or ()),
         data_centers=tuple(found.get("dataCenterIds") or ()),
+        global_volume="".join(_mounted(mounts, "global")),  # there is one at most
+        cached_model=",".join(found.get("modelReferences") or ()),
+        start_command=found.get("args") or "",
         env=found.get("env") or {},
     )
 
 
+def _mounted(mounts: Json, kind: str) -> tuple[str, ...]:
+    return tuple(mount["volumeId"] for mount in mounts.get(kind) or ())
+
+
 def to_create(endpoint: Endpoint) -> Json:
-    body = _changeable(endpoint)
+    body = {key: value for key, value in _changeable(endpoint).items() if value}
     body["gpu"] = {key: value for key, value in body["gpu"].items() if value}
+    if not endpoint.global_volume:
+        del body["mounts"]
     fixed = {"name": endpoint.name, "type": "QUEUE" if endpoint.is_queue else "LOAD_BALANCER"}
-    return fixed | {key: value for key, value in body.items() if value}
+    return fixed | _with_volumes_in_one_place(body)
 
 
 def to_update(old: Endpoint, new: Endpoint) -> Json:
     """RunPod leaves alone what a request does not name, and takes an empty value to clear a setting."""
     before = _changeable(old)
-    return {key: value for key, value in _changeable(new).items() if value != before[key]}
+    return _with_volumes_in_one_place({key: value for key, value in _changeable(new).items() if value != before[key]})
+
+
+def differs(old: Endpoint, new: Endpoint) -> bool:
+    return bool(to_update(old, new)) or old.cached_model != new.cached_model
+
+
+def differs_only_in_scaling(old: Endpoint, new: Endpoint) -> bool:
+    """Such a change replaces no worker."""
+    return differs(old, new) and old.cached_model == new.cached_model and to_update(old, new).keys() <= _KEYS_OF_SCALING
+
+
+def _with_volumes_in_one_place(body: Json) -> Json:
+    """Every version of the API takes networkVolumes. `mounts` came with global volumes, so it is sent only for them."""
+    if "mounts" in body and "networkVolumes" in body:
+        body["mounts"]["network"] = [{"volumeId": volume} for volume in body.pop("networkVolumes")]
+    return body
 
 
 def _changeable(endpoint: Endpoint) -> Json:
@@ -113,15 +175,20 @@ def _changeable(endpoint: Endpoint) -> Json:
         "flashboot": FLASHBOOT[endpoint.flashboot],
         "ports": list(endpoint.ports),
         "networkVolumes": list(endpoint.volumes),
+        "mounts": {"global": [{"volumeId": endpoint.global_volume}] if endpoint.global_volume else []},
         "dataCenterIds": list(endpoint.data_centers),
+        "args": endpoint.start_command,
         "env": endpoint.env,
     }
 
 
 def without_secrets(body: Json) -> Json:
-    if "env" not in body:
-        return body
-    return body | {"env": {name: masked(name, text) for name, text in body["env"].items()}}
+    shown = dict(body)
+    if "env" in body:
+        shown["env"] = {name: masked(name, text) for name, text in body["env"].items()}
+    if "args" in body:
+        shown["args"] = masked("args", body["args"])
+    return shown
 
 
 def image_reference(typed: str) -> str:
@@ -134,26 +201,3 @@ def image_reference(typed: str) -> str:
 def endpoint_name(typed: str | None, model: str) -> str:
     last_part = model.rstrip("/").rpartition("/")[2]
     return unquote(typed or "") or re.sub(r"[^a-z0-9]+", "-", f"vllm-{last_part.lower()}")
-
-
-def in_the_consoles_words(endpoint: Endpoint) -> dict[str, str]:
-    """Returns every setting but the name and the variables. One that is not set has an empty text."""
-    by_count = f"a worker for every {endpoint.request_count} requests"
-    by_delay = f"a further worker after {endpoint.queue_delay:g} s in the queue"
-    return {
-        "Image": endpoint.image,
-        "Registry credential": endpoint.registry,
-        "Endpoint type": "Queue" if endpoint.is_queue else "Load balancer",
-        "GPUs per worker": f"{endpoint.gpus} of {', '.join(endpoint.pools)}",
-        "GPU types to untick": ", ".join(endpoint.excluded_cards),
-        "CUDA versions": f"{endpoint.min_cuda} and later" if endpoint.min_cuda else ", ".join(endpoint.cuda_versions),
-        "Workers": f"{endpoint.min_workers} active, {endpoint.max_workers} at most",
-        "Idle timeout": f"{endpoint.idle_timeout} s" if endpoint.has_idle_timeout else "",
-        "Scaling": by_count if endpoint.request_count else by_delay,
-        "Execution timeout": f"{endpoint.execution_timeout:g} s" if endpoint.execution_timeout else "",
-        "FlashBoot": endpoint.flashboot,
-        "Container disk": f"{endpoint.disk_gb} GB" if endpoint.disk_gb else "",
-        "HTTP ports": ", ".join(endpoint.ports),
-        "Network volume": ", ".join(endpoint.volumes),
-        "Data centres": ", ".join(endpoint.data_centers),
-    }

@@ -1,5 +1,6 @@
 """An endpoint's variables: which of this machine's go along, which hold secrets, and which name local files."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping
@@ -19,10 +20,10 @@ from vllm_worker.logs import is_secret_name, looks_secret
 Variables = dict[str, str]
 
 SECRET_REFERENCE = re.compile(r"\{\{\s*RUNPOD_SECRET_[\w.-]+\s*\}\}")
-_SECRET_FLAG = re.compile(r"(--(?:api[-_]k|hf[-_]t)\w*[\s=]+)\S+(?:\s+(?!--?[A-Za-z])\S+)*", re.IGNORECASE)
+_SECRET_FLAG = re.compile(r"(--(api|hf)[-_][kt]\w*[\s=\",]+)\S+(?:\s+(?!--?[A-Za-z])\S+)*", re.IGNORECASE)
 _PASSWORD_IN_A_URL = re.compile(r"(://[^/\s:@]*:)[^/\s@]+(?=@)")
 _CONFIG_FLAG = re.compile(r"""(?<!\S)--config[\s=]+("[^"]*"|'[^']*'|\S+)""")
-_OF_THIS_MACHINE = re.compile(
+_MACHINE_SPECIFIC = re.compile(
     r"ENGINE_\w*(PYTHON|METHOD)|BASE_PATH|BAKED_MODEL_DIR|DOWNLOAD_DIR|PORT\w*|HTTP_HOST"
     r"|VLLM_(CPU_\w+|\w+_(ROOT|DIR|PATH|IP|PORT)|WORKER_(?!MULTIPROC)\w+)"
 )
@@ -33,7 +34,7 @@ def is_setting(name: str, schema: Schema) -> bool:
     is_flag = name.lower() in schema.flags and name.isupper() and not is_reserved(name.lower())
     is_read = is_flag or name in VARIABLES or name.startswith("VLLM_")
     is_older_name = name in legacy.TRANSLATED or name in legacy.FALLBACKS
-    return (is_read or is_older_name) and not _OF_THIS_MACHINE.fullmatch(name)
+    return (is_read or is_older_name) and not _MACHINE_SPECIFIC.fullmatch(name)
 
 
 def spelled(typed: str) -> str:
@@ -63,16 +64,21 @@ def holds_secret(name: str, text: str) -> bool:
     return masked(name, text) != text
 
 
+def secret_flags(arguments: str) -> dict[str, str]:
+    """Returns each flag of `vllm serve` that gives a key or a token, with its values, by its kind."""
+    return {flag[2].lower(): flag[0] for flag in _SECRET_FLAG.finditer(arguments)}
+
+
 def with_local_files(variables: Mapping[str, str], folder: Path = Path()) -> Variables:
     """A worker cannot read this machine's files, so their content takes the place of their names."""
     found = dict(variables)
     arguments = found.get("VLLM_EXTRA_ARGS", "")
     for flag in _CONFIG_FLAG.finditer(arguments):
-        if _is_of_this_machine(unquote(flag[1])):
+        if _is_local(unquote(flag[1])):
             found["VLLM_EXTRA_ARGS"] = found["VLLM_EXTRA_ARGS"].replace(flag[0], "").strip()
             found = _joined(found, _content(folder / unquote(flag[1])), content_wins=True)
     config_file = tidy(found).get("VLLM_CONFIG_FILE")
-    if config_file and _is_of_this_machine(config_file):
+    if config_file and _is_local(config_file):
         found = {name: text for name, text in found.items() if variable_name(name) != "VLLM_CONFIG_FILE"}
         found = _joined(found, _content(folder / Path(config_file).expanduser()), content_wins=False)
     template = tidy(found).get("CUSTOM_CHAT_TEMPLATE", "")
@@ -83,9 +89,9 @@ def with_local_files(variables: Mapping[str, str], folder: Path = Path()) -> Var
     return found
 
 
-def _is_of_this_machine(path: str) -> bool:
+def _is_local(path: str) -> bool:
     """An absolute path that is not here may be in the image or on the volume."""
-    return not Path(path).is_absolute() or Path(path).exists()
+    return not path.startswith("/") or Path(path).exists()
 
 
 def _content(path: Path) -> Variables:
@@ -111,8 +117,14 @@ def _joined(variables: Variables, content: Variables, *, content_wins: bool) -> 
 
 
 def for_planning(variables: Mapping[str, str]) -> Variables:
-    """Leaves out what only a worker can read: RunPod's secrets, and files of settings on a volume."""
+    """Leaves out what only a worker can read: RunPod's secrets, and files of settings on a volume.
+
+    Where the token is one of those secrets, this machine's own reads the Hub.
+    """
     readable = {name: text for name, text in variables.items() if not is_reference(text)}
+    own_token = os.environ.get("HF_TOKEN", "")
+    if is_reference(variables.get("HF_TOKEN", "")) and own_token and not is_reference(own_token):
+        readable["HF_TOKEN"] = own_token
     if is_only_on_a_volume(unquote(readable.get("VLLM_CONFIG_FILE", ""))):
         del readable["VLLM_CONFIG_FILE"]
     if "VLLM_EXTRA_ARGS" in readable:

@@ -4,7 +4,8 @@ import re
 from dataclasses import replace
 
 from vllm_worker.diagnosis.pasted_log import diagnose_log
-from vllm_worker.endpoint.api import Json, RunPodApi
+from vllm_worker.endpoint.api import RunPodApi
+from vllm_worker.endpoint.settings import Json
 from vllm_worker.failures import Code, Failure
 
 # Docker's own words, which it writes in lower case. Python's errors of HTTP and of the system begin with a capital.
@@ -36,6 +37,14 @@ THROTTLED = Failure(
     "All the endpoint's workers are throttled: RunPod has no free GPU of its pools just now.",
     "Wait, or give the endpoint more pools. A network volume holds it to one data centre, where GPUs run out sooner.",
 )
+
+
+def paused(name: str, fix: str | None = None) -> Failure:
+    message = (
+        f"The endpoint {name} is paused: it may have no workers. "
+        "RunPod does that after seven days with no request, and after repeated crashes."
+    )
+    return Failure(Code.INVALID_CONFIG, message, fix or f"Run: vllm-worker deploy --name {name} --max-workers N")
 
 
 def of_this_release(workers: list[Json]) -> list[Json]:

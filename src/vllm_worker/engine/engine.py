@@ -7,9 +7,10 @@ from typing import Any
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import Options
 from vllm_worker.config.schema import Schema
-from vllm_worker.engine.client import Client, Trial, trial_for
+from vllm_worker.engine.client import Client
 from vllm_worker.engine.engine_process import EngineProcess
 from vllm_worker.engine.protocol import Facts
+from vllm_worker.engine.trial import Trial, trial_for
 from vllm_worker.failures import Failure
 from vllm_worker.model.parts import Metadata
 

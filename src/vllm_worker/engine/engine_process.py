@@ -14,12 +14,13 @@ from vllm_worker.config.values import tidy
 from vllm_worker.diagnosis import causes
 from vllm_worker.diagnosis.remedies import CurrentSettings
 from vllm_worker.engine import protocol, stall
-from vllm_worker.engine.client import Client, Trial
+from vllm_worker.engine.client import Client
 from vllm_worker.engine.hang_watch import HangWatch
 from vllm_worker.engine.log_privacy import Censor
 from vllm_worker.engine.log_reader import LogReader
 from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.spawner import ForkServer
+from vllm_worker.engine.trial import Trial
 from vllm_worker.failures import Failure
 from vllm_worker.logs import warn_once
 from vllm_worker.plan.probe import oom_kills

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable
 
 from vllm_worker.engine import stall
-from vllm_worker.engine.client import Client, Trial
+from vllm_worker.engine.client import Client
+from vllm_worker.engine.trial import Trial
 from vllm_worker.tasks import first_of
 
 _LOOKS_PER_TIMEOUT = 8

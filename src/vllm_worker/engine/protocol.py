@@ -4,7 +4,6 @@ The worker describes an engine in a `Spec`. The engine's processes answer with m
 pipe. Requests are ordinary HTTP, with a header more for each feature that has been reported to be on.
 """
 
-import fcntl
 import json
 import os
 import time
@@ -136,6 +135,8 @@ _BY_NAME = {kind.__name__: kind for kind in get_args(Message)}
 
 def send(message: Message) -> None:
     """Any process of the engine may call it."""
+    import fcntl  # Windows, where `fit` imports this file, has none
+
     line = json.dumps([type(message).__name__, asdict(message)])
     with Path(os.environ[PIPE_VARIABLE]).open("w") as pipe:
         fcntl.flock(pipe, fcntl.LOCK_EX)  # a long line is not written in one piece

@@ -25,6 +25,7 @@ RETRY_PAUSES_S = (0.5, 1.0, 2.0, 4.0)
 _TIMEOUT_S = 20
 _BRIEF_TIMEOUT_S = 3  # less than vLLM's imports take, so a Hub that is out of reach delays no start
 _MOST_RATE_LIMIT_WAIT_S = 420  # the Hub's window is five minutes
+_MAX_COPIES_LISTED = 500  # most are GGUF
 _ERRORS = (httpx2.HTTPError, OSError, RuntimeError, ValueError, TypeError, KeyError)
 
 utils.disable_progress_bars()
@@ -164,6 +165,28 @@ def needs_a_token(reference: Reference) -> bool:
     except _ERRORS as error:
         return isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403)
     return False
+
+
+def quantized_copies(repo_id: str, token: str | None) -> list[str]:
+    """Returns the repos that name this one as their base, the most downloaded first. It asks once, and briefly."""
+    query: dict[str, str | int] = {
+        "filter": f"base_model:quantized:{repo_id}",
+        "sort": "downloads",
+        "limit": _MAX_COPIES_LISTED,
+    }
+    headers = utils.build_hf_headers(token=token)
+    try:  # not by list_models, which has no time limit
+        response = hub.get_session().get(
+            f"{constants.ENDPOINT}/api/models", params=query, headers=headers, timeout=_BRIEF_TIMEOUT_S
+        )
+        return [str(model["id"]) for model in response.raise_for_status().json()]
+    except _ERRORS:
+        return []
+
+
+def public_url(repo_id: str) -> str:
+    """Returns its page on the Hub itself, whatever mirror this machine uses."""
+    return f"{constants.HUGGINGFACE_CO_URL_HOME}{repo_id}"
 
 
 def _with_retries(call: Callable[[], T], reference: Reference, token: str | None) -> T:

@@ -36,6 +36,10 @@ class Metadata:
     layout: Layout | None = None  # read only where there may be adapters
     is_sentence_transformer: bool = False
 
+    @property
+    def stored_bytes(self) -> float:
+        return sum(checkpoint.stored_bytes for checkpoint in (self.checkpoint, self.draft) if checkpoint)
+
 
 @dataclass(frozen=True)
 class Parts:

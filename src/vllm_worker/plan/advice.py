@@ -11,6 +11,7 @@ from vllm_worker.plan.engine_checks import doubts_beyond_memory, takes_fp8_cache
 from vllm_worker.plan.hardware import GPU_COUNTS, POOLS, Card, Pool, empty_cards
 from vllm_worker.plan.memory import DEFAULT_UTILIZATION
 from vllm_worker.plan.setup import Setup
+from vllm_worker.plan.variants import task_of
 from vllm_worker.plan.verdict import Plan, context_floor, make_plan
 
 CLOSE_PRICE = 1.1  # within this factor, fewer GPUs are the better choice
@@ -81,7 +82,7 @@ def ways_out(setup: Setup) -> list[WayOut]:
 
 
 def _other_checkpoint(setup: Setup) -> Iterator[WayOut]:
-    four_bit = _four_bit(setup)
+    four_bit = with_four_bits(setup)
     if four_bit is None:
         return
     plan = make_plan(four_bit)
@@ -123,13 +124,18 @@ def _settings(setup: Setup) -> list[WayOut]:
         plan = make_plan(setup.with_options(changes))
         if starts(plan, setup):
             detail = "" if "max_model_len" in changes else f": {_context(plan)}"
-            ways.append(WayOut(f"Set {as_variables(changes)}{detail}.", changes))
+            ways.append(WayOut(f"Set {_in_words(changes)}{detail}.", changes))
     if ways:
         return ways
     together = {name: value for changes in candidates for name, value in changes.items()}
     together["max_model_len"] = AUTO_CONTEXT
     plan = make_plan(setup.with_options(together))
-    return [WayOut(f"Set {as_variables(together)}: {_context(plan)}.", together)] if starts(plan, setup) else []
+    return [WayOut(f"Set {_in_words(together)}: {_context(plan)}.", together)] if starts(plan, setup) else []
+
+
+def _in_words(changes: Options) -> str:
+    caveat = ", if you send only text" if changes.get("language_model_only") else ""
+    return as_variables(changes) + caveat
 
 
 def _changes_to_try(setup: Setup) -> list[Options]:
@@ -139,12 +145,21 @@ def _changes_to_try(setup: Setup) -> list[Options]:
     if setup.hardware.device == "cuda":
         if setup.options.get("gpu_memory_utilization", DEFAULT_UTILIZATION) < 0.95:
             candidates.append({"gpu_memory_utilization": 0.95})  # what older workers used
+        if has_towers(setup):
+            candidates.append({"language_model_only": True})
         if takes_fp8_cache(setup):
             candidates.append({"kv_cache_dtype": "fp8"})
         candidates.append({"enforce_eager": True})
         if not setup.metadata.checkpoint.quantization:
             candidates.append({"quantization": "fp8"})
     return [changes for changes in candidates if not changes.items() <= setup.options.items()]
+
+
+def has_towers(setup: Setup) -> bool:
+    """Says whether the model has encoders of images or sound, which LANGUAGE_MODEL_ONLY would leave out."""
+    checkpoint = setup.metadata.checkpoint
+    sees_images = bool(checkpoint.shape and checkpoint.shape.encoder_values)
+    return task_of(setup) == "text" and (sees_images or checkpoint.weights.encoder_share > 0)
 
 
 def _safe_context(setup: Setup) -> int:
@@ -156,7 +171,8 @@ def _safe_context(setup: Setup) -> int:
     return next(fitting, longest // 2 // step * step)
 
 
-def _four_bit(setup: Setup) -> Setup | None:
+def with_four_bits(setup: Setup) -> Setup | None:
+    """Returns the setup with the checkpoint that AWQ would make of this one."""
     checkpoint = setup.metadata.checkpoint
     stored = checkpoint.quantization
     if setup.hardware.device == "cpu" or (stored and (stored.method == "gguf" or (stored.bits or 8) <= 4)):

@@ -56,6 +56,11 @@ class Pool:
     usd_per_second: float | None
     cards: tuple[Card, ...]
     excluded: tuple[Card, ...] = ()
+    sold_out: tuple[Card, ...] = ()  # as RunPod's catalogue has it just now
+
+    @property
+    def is_sold_out(self) -> bool:
+        return all(card in self.sold_out for card in self.cards)
 
     def only(self, cards: Sequence[Card]) -> "Pool":
         left_out = tuple(card for card in self.cards if card not in cards)
@@ -85,7 +90,7 @@ def _pool(pool_id: str, usd_per_hour: float, *cards: Card) -> Pool:
     return Pool(pool_id, usd_per_hour / 3600, cards)
 
 
-PRICES_AS_OF = "September 2026"
+PRICES_AS_OF = "November 2026"
 GPU_COUNTS = (1, 2, 4, 8)
 _BLACKWELL_6000 = "NVIDIA RTX PRO 6000 Blackwell"
 # Sizes are the smallest seen in public start-up logs; a card with no log has that of its nearest kin. A slice has
@@ -101,23 +106,23 @@ POOLS = (
     ),
     _pool(
         "AMPERE_24",
-        0.69,
+        0.75,
         Card("L4", 22.03, 8.9, "NVIDIA L4", Rates(300, 121, 32)),
         Card("RTX A5000", 23.55, 8.6, "NVIDIA RTX A5000", Rates(768, 111, 32)),
         Card("RTX 3090", 23.58, 8.6, "NVIDIA GeForce RTX 3090", Rates(936, 71, 32)),
         Card("MIG 1g.24gb", 23.0, 12.0, f"{_BLACKWELL_6000} Server Edition MIG 1g.24gb", Rates(399, 117, 64)),
     ),
-    _pool("ADA_24", 1.10, Card("RTX 4090", 23.52, 8.9, "NVIDIA GeForce RTX 4090", Rates(1008, 165, 32))),
     _pool(
         "AMPERE_48",
         1.224,
         Card("A40", 44.35, 8.6, "NVIDIA A40", Rates(696, 150, 32)),
         Card("RTX A6000", 47.4, 8.6, "NVIDIA RTX A6000", Rates(768, 155, 32)),
     ),
-    _pool("ADA_32_PRO", 1.58, Card("RTX 5090", 31.34, 12.0, "NVIDIA GeForce RTX 5090", Rates(1792, 210, 64))),
+    _pool("ADA_24", 1.34, Card("RTX 4090", 23.52, 8.9, "NVIDIA GeForce RTX 4090", Rates(1008, 165, 32))),
+    _pool("ADA_32_PRO", 1.79, Card("RTX 5090", 31.34, 12.0, "NVIDIA GeForce RTX 5090", Rates(1792, 210, 64))),
     _pool(
         "ADA_48_PRO",
-        1.75,
+        1.89,
         Card("L40S", 44.39, 8.9, "NVIDIA L40S", Rates(864, 362, 32)),
         Card("L40", 44.35, 8.9, "NVIDIA L40", Rates(864, 181, 32)),
         Card("RTX 6000 Ada", 47.48, 8.9, "NVIDIA RTX 6000 Ada Generation", Rates(960, 364, 32)),
@@ -138,7 +143,7 @@ POOLS = (
     ),
     _pool(
         "ADA_80_PRO",
-        4.79,
+        5.39,
         Card("H100", 79.11, 9.0, "NVIDIA H100 80GB HBM3", Rates(3350, 989, 450)),
         Card("H100 PCIe", 79.11, 9.0, "NVIDIA H100 PCIe", Rates(2000, 756, 64)),
         Card("H100 NVL", 93.02, 9.0, "NVIDIA H100 NVL", Rates(3900, 835, 64)),
@@ -166,13 +171,15 @@ def pools_in_catalogue(gpus: list[dict[str, Any]]) -> tuple[Pool, ...]:
     known = {card.runpod_id: card for card in CARDS}
     on_offer = [gpu for gpu in gpus if gpu.get("pool") and gpu["price"].get("serverless")]
     prices = {gpu["pool"]: gpu["price"]["serverless"] for gpu in on_offer}
+    out_of_stock = {gpu["id"] for gpu in on_offer if gpu.get("availability") == "NONE"}
     pools = []
     for pool_id in sorted(prices, key=lambda each: prices[each]):
         ids = [gpu["id"] for gpu in on_offer if gpu["pool"] == pool_id]
         cards = tuple(known[each] for each in ids if each in known)
         if cards:
             unknown = tuple(Card(each, 0, 0, each) for each in ids if each not in known)
-            pools.append(Pool(pool_id, prices[pool_id] / 3600, cards, unknown))
+            sold_out = tuple(card for card in cards if card.runpod_id in out_of_stock)
+            pools.append(Pool(pool_id, prices[pool_id] / 3600, cards, unknown, sold_out))
     return tuple(pools)
 
 

@@ -165,15 +165,28 @@ def _blame_other_process(setup: Setup, failure: Failure) -> Failure:
     return Failure(Code.GPU_UNAVAILABLE, message, "Retry on another worker.", {"free_gib": free, "total_gib": total})
 
 
+def sure_context(setup: Setup, plan: Plan) -> int:
+    """Returns the longest round context at which the verdict is still `fits`, or 0."""
+    limit = setup.metadata.checkpoint.context_limit
+    if plan.failure or not (plan.knows_cache and limit):
+        return 0
+    budget = plan.budget
+    longest = budget.kv_layout.longest_context(budget.fixed_kv_bytes or _harsh_spare_bytes(budget), limit)
+    return limit if longest == limit else longest // CONTEXT_FLOOR * CONTEXT_FLOOR
+
+
+def _harsh_spare_bytes(budget: Budget) -> float:
+    return budget.spare_bytes - (_MOST_OVERHEAD_FACTOR - 1) * budget.overhead_bytes
+
+
 def _memory_doubts(setup: Setup, budget: Budget, context: int, unknown: list[str]) -> list[str]:
     if unknown:
         return [f"The planner does not know what {', '.join(unknown[:8])} may do to memory, so vLLM will decide."]
     doubts = []
     if setup.metadata.checkpoint.shape is None:
         doubts.append("The planner cannot read this model's layers from its config, so vLLM will size the KV cache.")
-    harsh_spare_bytes = budget.spare_bytes - (_MOST_OVERHEAD_FACTOR - 1) * budget.overhead_bytes
     request_bytes = budget.kv_layout.request_bytes(context)
-    if harsh_spare_bytes < (budget.fixed_kv_bytes or request_bytes) or request_bytes > budget.kv_bytes:
+    if _harsh_spare_bytes(budget) < (budget.fixed_kv_bytes or request_bytes) or request_bytes > budget.kv_bytes:
         doubts.append(
             f"Memory is tight: a request of {context} tokens needs {gib(request_bytes)} GiB of KV cache, and about "
             f"{gib(max(0, budget.kv_bytes))} GiB should be left. vLLM's own measurement will decide."

@@ -11,11 +11,11 @@ from functools import partial
 from vllm_worker.config.deployment import Deployment, read_deployment
 from vllm_worker.config.flags import as_variables
 from vllm_worker.config.schema import Schema
-from vllm_worker.engine.client import trial_for
 from vllm_worker.engine.engine import Engine
 from vllm_worker.engine.engine_process import EngineProcess
 from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.spawner import Spawner
+from vllm_worker.engine.trial import trial_for
 from vllm_worker.failures import Code, Failure
 from vllm_worker.logs import log
 from vllm_worker.plan.advice import advise_after_start

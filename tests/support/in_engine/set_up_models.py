@@ -1,7 +1,8 @@
 """Takes each case on standard input through vLLM's own set-up, as the first of its ranks would, and writes the result.
 
 That covers the config, the layers with their kernels and back ends, the draft head and the KV cache's blocks. Tensors
-are on the meta device, so that a case takes about a second. A model without state is cut to its first layers.
+are on the meta device, so that a case takes about a second. A model without state is cut to its first layers, unless
+the case has `contexts`. For each of those, the result has the tokens that vLLM finds its cache to hold.
 """
 
 import faulthandler
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -26,8 +28,10 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.engine import core
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_spec
+from vllm.v1.worker.worker_base import WorkerBase
 from vllm.v1.worker.workspace import init_workspace_manager
 
 FIRST_LAYERS = 4
@@ -42,13 +46,12 @@ def join_a_world_of_one():
     init_workspace_manager(torch.device("meta"))
 
 
-def build(config):
-    has_state = config.model_config.is_hybrid
+def build(config, is_whole):
     parallel_state._TP.world_size = config.parallel_config.tensor_parallel_size
     rotary_embedding._ROPE_DICT.clear()
 
     def layers(count, *_):
-        return 0, count if has_state else min(count, FIRST_LAYERS)
+        return 0, count if is_whole else min(count, FIRST_LAYERS)
 
     with (
         mock.patch("vllm.distributed.utils.get_pp_indices", layers),
@@ -63,11 +66,18 @@ def build(config):
     current_platform.update_block_size_for_backend(config)
 
 
-def state_blocks(config, kv_bytes):
+def cache_of(config, kv_bytes):
     core.register_all_kvcache_specs(config)
     specs = get_kv_cache_spec(config)
-    config.cache_config.kv_cache_layout = config.cache_config.kv_cache_layout or "LBNHC"
-    return core.get_kv_cache_configs(config, [specs], [kv_bytes])[0].num_blocks
+    layouts = WorkerBase.get_supported_kv_cache_layouts(SimpleNamespace(vllm_config=config))
+    core.resolve_kv_cache_layout(config, [layouts], specs.values())
+    return core.get_kv_cache_configs(config, [specs], [kv_bytes])[0]
+
+
+def tokens_held(config, kv_bytes, context):
+    config.model_config.max_model_len = context
+    cache = core.generate_scheduler_kv_cache_config([cache_of(config, kv_bytes)])
+    return get_kv_cache_capacity(config, cache)[0]
 
 
 def set_up(case):
@@ -75,12 +85,14 @@ def set_up(case):
         args = parser.parse_args(case["arguments"])
         config = AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
         with set_current_vllm_config(config):
-            build(config)
-            blocks = state_blocks(config, case["kv_bytes"]) if config.model_config.is_hybrid else None
+            has_state = config.model_config.is_hybrid
+            build(config, is_whole=has_state or "contexts" in case)
+            blocks = cache_of(config, case["kv_bytes"]).num_blocks if has_state else None
+            tokens = [tokens_held(config, case["kv_bytes"], context) for context in case.get("contexts", ())]
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         return {"error": f"{type(error).__name__} in {Path(place.filename).name}:{place.lineno}: {str(error)[:600]}"}
-    return {"state_blocks": blocks, "sequences": config.scheduler_config.max_num_seqs}
+    return {"state_blocks": blocks, "sequences": config.scheduler_config.max_num_seqs, "tokens": tokens}
 
 
 shapes_config.meta_nonzero_assume_all_nonzero = True  # experts that are spread over GPUs look themselves up in a map

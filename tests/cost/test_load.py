@@ -6,8 +6,9 @@ import pytest
 
 from tests.support.models import LLAMA3_70B, LLAMA31_8B, QWEN3_30B_A3B, setup_for
 from tests.support.processes import cli
-from vllm_worker.commands.fit import draft_head_hint
-from vllm_worker.cost.ranking import best_of, offer_of
+from vllm_worker.cost.alternatives import draft_head_hint
+from vllm_worker.cost.offer import Offer
+from vllm_worker.cost.ranking import best_of, best_on, narrowings
 from vllm_worker.cost.speed import Load, estimate_speed
 from vllm_worker.plan.hardware import CARDS, POOLS, find_hardware, find_pool, pools_in_catalogue
 from vllm_worker.plan.verdict import make_plan
@@ -27,7 +28,8 @@ def speed(tmp_path):
 def best(tmp_path):
     def best(load, config=LLAMA31_8B, size_gib=15, pools=POOLS):
         setup = setup_for(tmp_path, config, size_gib, POOLS[0].hardware())
-        return best_of(offer_of(setup, pool, load) for pool in pools)
+        one = Offer(setup, make_plan(setup), POOLS[0], load)
+        return best_of(best_on(narrowings(pool), one) for pool in pools)
 
     return best
 
@@ -111,13 +113,9 @@ def test_the_command_with_a_load_as_people_type_it(tmp_path):
     assert speed["token_ms_range"][0] < speed["token_ms"] < speed["token_ms_range"][1]
     per_million = plan["usd_per_hour"] / 3600 / speed["output_tokens_per_s"] * 1e6
     assert speed["usd_per_million_output_tokens"] == pytest.approx(per_million, rel=0.01)
-    assert plan["alternatives"][0]["settings"] == {"KV_CACHE_DTYPE": "fp8"}
+    patient = json.loads(cli("fit", *typed, "--min-tokens-per-s", "1", "--json").stdout)
+    assert patient["alternatives"][0]["settings"] == {"KV_CACHE_DTYPE": "fp8"}
     assert max(map(len, text.splitlines())) <= 80
     assert "…" not in text
     assert "would be refused" in cli("fit", str(tmp_path), "--input-tokens", "200k").stdout
     assert cli("fit", str(tmp_path), "--users", "0").returncode == 2
-
-
-def test_with_no_load_stated_every_card_of_the_pool_will_do(best):
-    assert best(Load(), size_gib=14, pools=[find_pool("AMPERE_16")]).name == "2 x AMPERE_16"
-    assert best(Load(2), size_gib=14, pools=[find_pool("AMPERE_16")]).name.startswith("1 x AMPERE_16 without")

@@ -1,0 +1,22 @@
+"""`vllm-worker rollback`: back to the release before, with the diff, the question and the wait of `deploy`."""
+
+from argparse import Namespace
+
+from vllm_worker.commands.releasing import Release, release
+from vllm_worker.cost.market import Market
+from vllm_worker.endpoint import history, live
+from vllm_worker.endpoint.api import RunPodApi
+from vllm_worker.endpoint.changes import with_changes
+from vllm_worker.endpoint.drafts import Draft
+from vllm_worker.endpoint.proposal import completed
+from vllm_worker.endpoint.request import Changes, DeployRequest
+
+
+def run(args: Namespace) -> int:
+    request = DeployRequest(args.name, Changes(max_workers=args.max_workers))
+    with RunPodApi() as api:
+        found = live.existing(api, request.name)
+        earlier = with_changes(history.before(api.latest_release(found.id), found.described), request.changes)
+        proposal = completed(Draft(earlier), request, found.endpoint, Market(), api)
+        # If this one fails too, the release that was just given up is no better.
+        return release(api, found, proposal, Release(args.diff, args.yes, args.timeout, keeps_failed=True))

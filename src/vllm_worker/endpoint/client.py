@@ -1,0 +1,161 @@
+"""Calls to an endpoint's own URL: RunPod's job API, and the routes behind its gateway."""
+
+import contextlib
+import re
+import time
+from collections.abc import Iterator
+from typing import Any, Self
+
+import httpx2
+
+from vllm_worker.config.values import unquote
+from vllm_worker.endpoint.api import RefusalError, refusal
+from vllm_worker.endpoint.settings import Json
+from vllm_worker.failures import Code, Failure
+
+GATEWAY_HICCUPS = (429, 500, 502, 503, 504, 520, 524)
+UNFINISHED = ("IN_QUEUE", "IN_PROGRESS")
+_REFUSALS = (401, 402, 403, 409)
+_PAUSES_S = (0.5, 1, 2, 4, 8)
+_POLL_S = 0.5
+_USUAL_TIMEOUT_S = 30
+
+
+class CheckError(Exception):
+    """The endpoint's answer is wrong."""
+
+
+def expect(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise CheckError(otherwise)
+
+
+def names_a_host(typed: str) -> bool:
+    return bool(re.search(r"[:/]|^localhost$|^[\w.-]+\.[a-zA-Z]{2,}$|^[\d.]+$", unquote(typed)))
+
+
+def is_an_id(text: str) -> bool:
+    """Those of RunPod's own vLLM form begin with `vllm-`."""
+    return bool(re.fullmatch(r"(vllm-)?[a-z0-9]{8,}", text)) and text != "localhost"
+
+
+def base_url(typed: str) -> str:
+    """Takes an endpoint's id, or any of its URLs."""
+    url = re.sub(r"/(run|runsync|health|openai(/v1.*)?|v1(/.*)?)$", "", unquote(typed).rstrip("/"))
+    if "://" in url:
+        return url
+    if is_an_id(url):
+        return f"https://api.runpod.ai/v2/{url}"
+    return f"{'http' if _is_loopback(url) else 'https'}://{url}"
+
+
+def _is_loopback(url: str) -> bool:
+    return url.rpartition("://")[2].startswith(("localhost", "127."))
+
+
+def is_from_the_worker(response: httpx2.Response) -> bool:
+    return '"retryable"' in response.text
+
+
+class EndpointClient:
+    def __init__(self, url: str, runpods_key: str | None, own_key: str | None = None) -> None:
+        headers = {"Authorization": f"Bearer {runpods_key}"} if runpods_key else {}
+        if own_key:
+            headers["x-api-key"] = own_key
+        self._http = httpx2.Client(base_url=url, headers=headers, trust_env=not _is_loopback(url))
+        self._deadline_s: float | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    @contextlib.contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """After so long, calls raise TimeoutError or one of httpx2's time-outs."""
+        self._deadline_s = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._deadline_s = None
+
+    def _time_left_s(self) -> float:
+        if self._deadline_s is None:
+            return _USUAL_TIMEOUT_S
+        if time.monotonic() >= self._deadline_s:
+            raise TimeoutError
+        return self._deadline_s - time.monotonic()
+
+    def send(self, path: str, body: Json | None = None) -> httpx2.Response:
+        """Tries once. Raises RefusalError for what RunPod would refuse again."""
+        response = self._http.request("GET" if body is None else "POST", path, json=body, timeout=self._time_left_s())
+        if response.status_code == httpx2.codes.UNAUTHORIZED and is_from_the_worker(response):
+            fix = (
+                "Give smoke the endpoint's name, or the worker's API_KEY as --key. If that is a secret, export API_KEY."
+            )
+            raise RefusalError(Code.INVALID_CONFIG, "The worker answers, but the key was refused.", fix)
+        if response.status_code in _REFUSALS and not is_from_the_worker(response):
+            raise refusal(response)
+        return response
+
+    def send_patiently(self, path: str, body: Json | None = None) -> httpx2.Response:
+        """It asks again after a gateway's hiccup. At worst, that runs a tiny job twice."""
+        for pause_s in _PAUSES_S:
+            response = self.send(path, body)
+            if response.status_code not in GATEWAY_HICCUPS or response.headers.get("x-should-retry") == "false":
+                break
+            time.sleep(pause_s)
+        return response
+
+    def ask(self, path: str, body: Json | None = None) -> Any:
+        response = self.send_patiently(path, body)
+        if not (response.is_success or is_from_the_worker(response) or path.startswith("/openai")):
+            raise refusal(response)
+        expect(response.is_success, f"HTTP {response.status_code} {response.text[:600]}")
+        return response.json()
+
+    def stream(self, path: str, body: Json) -> contextlib.AbstractContextManager[httpx2.Response]:
+        return self._http.stream("POST", path, json=body, timeout=self._time_left_s())
+
+    @contextlib.contextmanager
+    def job(self, job_input: Json) -> Iterator[str]:
+        """Yields its id. One that is given up is cancelled, or it would wake a worker long after anyone cares."""
+        job_id = self.ask("/run", {"input": job_input})["id"]
+        try:
+            yield job_id
+        except BaseException:
+            self.cancel(job_id)
+            raise
+
+    def cancel(self, job_id: str) -> None:
+        with contextlib.suppress(httpx2.HTTPError):
+            self._http.post(f"/cancel/{job_id}", timeout=_USUAL_TIMEOUT_S)
+
+    def run_job(self, job_input: Json) -> Any:
+        """Returns the finished job."""
+        job = {"status": "IN_QUEUE"}
+        try:
+            with self.job(job_input) as job_id:
+                while job["status"] in UNFINISHED:
+                    time.sleep(_POLL_S)
+                    job = self.ask(f"/status/{job_id}")
+        except (TimeoutError, httpx2.TimeoutException):
+            if job["status"] == "IN_QUEUE":
+                raise self._no_worker() from None
+            raise
+        return job
+
+    def _no_worker(self) -> Failure:
+        workers = {}
+        with contextlib.suppress(httpx2.HTTPError, ValueError, KeyError):
+            workers = self._http.get("/health", timeout=_USUAL_TIMEOUT_S).json()["workers"]
+        message = "No worker took the job in time, so it was cancelled."
+        if workers.get("initializing"):
+            return Failure(Code.STARTUP_TIMEOUT, f"{message} One is still starting.", "Try again, or raise --timeout.")
+        if workers.get("unhealthy"):
+            return Failure(Code.STARTUP_TIMEOUT, f"{message} Workers are unhealthy.", "Run vllm-worker diagnose.")
+        if workers.get("running"):
+            return Failure(Code.WORKER_BUSY, f"{message} All are busy, or loading the model.", "Raise --timeout.")
+        fix = "Wait, or give the endpoint more pools."
+        return Failure(Code.GPU_UNAVAILABLE, f"{message} RunPod seems to have no free GPU of its pools.", fix)
