@@ -30,7 +30,7 @@ class Case(advice.Case):
 def cases_of(folder, card, schema):
     """Yields the model on the fewest GPUs that hold it, with its own cache and with an FP8 one."""
     pool = find_pool(card)
-    setup = advice.setup_of(folder, pool.hardware(), schema).with_options({"trust_remote_code": False})
+    setup = advice.setup_of(folder, pool.hardware(), schema)
     fewest = setup.on(pool.hardware(plan_on_pool(setup, pool).count))
     limit = setup.metadata.checkpoint.context_limit or CONTEXTS[0]
     contexts = sorted({min(context, limit) for context in CONTEXTS})

@@ -8,9 +8,10 @@ from dataclasses import astuple
 
 import pytest
 
-from tests.cuda import advice
+from tests.cuda import advice, caches
 from tests.cuda.checkpoints import DENSE, HYBRID, QUANTIZED
 from tests.support import ROOT
+from tests.support.caches import KINDS
 from tests.support.models import QWEN3_30B_A3B, setup_for
 from vllm_worker.config import images
 from vllm_worker.config.flags import to_arguments
@@ -121,3 +122,15 @@ def test_what_fit_advises_gets_through_vllms_set_up(on_gpu, schema, tmp_path, ca
     cases = [case for folder in folders for case in advice.cases_of(folder, card, schema)]
     assert len(cases) >= 10
     assert list(filter(None, map(advice.complaint, cases, advice.set_up(cases, card, on_gpu)))) == []
+
+
+@pytest.mark.parametrize(
+    "card", ["H100", *(pytest.param(card, marks=pytest.mark.thorough) for card in ("B200", "L40S"))]
+)
+def test_each_kind_of_cache_holds_the_tokens_that_vllm_finds(on_gpu, schema, tmp_path, card):
+    kinds = {name: config for name, config in KINDS.items() if card != "L40S" or name != "sparse"}  # Ada has no kernel
+    folders = [advice.folder_for(config, name, tmp_path) for name, config in kinds.items()]
+    cases = [case for folder in folders for case in caches.cases_of(folder, card, schema)]
+    results = advice.set_up(cases, card, on_gpu)
+    assert (len(cases), [result["error"] for result in results if "error" in result]) == (2 * len(kinds), [])
+    assert [miss for case, result in zip(cases, results, strict=True) for miss in caches.misses(case, result)] == []

@@ -22,10 +22,10 @@ def test_json_for_one_card_reads_the_workers_variables(folder):
 
 
 def test_all_pools_with_prices(folder):
-    done = cli("fit", folder)
+    done = cli("fit", folder, "--verbose")
     assert done.returncode == 0
     assert all(f"\n{pool.id} " in done.stdout for pool in POOLS)
-    assert "Cheapest: 2 x AMPERE_80" in done.stdout
+    assert "Use 2 x AMPERE_80" in done.stdout
 
 
 @pytest.mark.parametrize(("gpu", "code"), [("A40", "model_does_not_fit"), ("A41", "invalid_config")])

@@ -12,7 +12,9 @@ from vllm_worker.plan.verdict import make_plan
 H100 = find_hardware("H100", 1)
 QWEN35_27B = llama(64, 5120, 17408, 24, 4, 248320, 262144, head_dim=256, model_type="qwen3_5") | {
     "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 16,
+    "linear_num_key_heads": 16,
     "linear_num_value_heads": 48,
+    "mamba_ssm_dtype": "float32",
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }

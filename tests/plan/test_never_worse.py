@@ -93,7 +93,10 @@ HYBRID = {key: value for key, value in LLAMA31_8B.items() if key != "num_hidden_
         ({"thinker_config": {"text_config": LLAMA31_8B}}, 8192 * 32 * 8 * 256),
         (LLAMA31_8B | {"block_configs": [ATTENDS, SKIPS] * 16}, 8192 * 16 * 4 * 256),
         (HYBRID | {"layers_block_type": ["mamba", "moe", "attention"] * 4}, 8192 * 4 * 8 * 256),
-        (LLAMA31_8B | {"compress_ratios": [128] * 32, "sliding_window": 129}, (8192 // 128 + 128) * 32 * 128),
+        (
+            LLAMA31_8B | {"compress_ratios": [128] * 32, "sliding_window": 129},
+            (8192 // 128 + 128) * 32 * 128 / 2,
+        ),
     ],
 )
 def test_layouts_of_a_config(plan, config, values):

@@ -132,7 +132,7 @@ HYBRID = {"full_attention_interval": 4, "linear_num_value_heads": 2, "linear_key
         ({"text_config": LLAMA31_8B}, 1, {}, 8192 * 32 * 8 * 256 * 2),
         (LLAMA31_8B | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, 2, {}, 8192 * 32 * 576 * 2),
         (LLAMA31_8B | {"sliding_window": 1024, "sliding_window_pattern": 2}, 1, {}, (8192 + 1024) * 16 * 8 * 256 * 2),
-        (LLAMA31_8B | HYBRID | {"linear_value_head_dim": 2}, 1, {}, 8192 * 8 * 8 * 256 * 2 + 24 * 8 * 4),
+        (LLAMA31_8B | HYBRID | {"linear_value_head_dim": 2}, 1, {}, 8192 * 8 * 8 * 256 * 2 + 24 * (8 + 3 * 4) * 2),
     ],
 )
 def test_kv_cache_of_one_request(plan, config, gpus, env, expected_bytes):

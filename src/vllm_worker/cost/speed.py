@@ -75,7 +75,7 @@ def requests_held(plan: Plan, load: Load) -> int | None:
         return 0
     if not (plan.knows_cache and request_bytes):
         return None
-    return int(max(0, plan.budget.kv_bytes) // request_bytes) * Parallel.of(plan.options).data
+    return plan.budget.kv_layout.requests_held(plan.budget.kv_bytes, load.tokens) * Parallel.of(plan.options).data
 
 
 def requests_at_once(setup: Setup, plan: Plan, load: Load) -> int:

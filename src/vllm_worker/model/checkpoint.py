@@ -204,6 +204,7 @@ _UNDERSTOOD = re.compile(
     |(use_)?sliding_window(_size|_pattern)?|_sliding_window_pattern|max_window_layers|attention_chunk_size|layer_switch
     |full_attention_interval|attn_layer_(period|offset)|order_of_interleaved_layers|is_causal|use_bidirectional_attention
     |linear_(conv_kernel_dim|(key|value)_head_dim|num_(key|value)_heads)|(use_)?mamba\w*|ssm_\w+|time_step_\w+|conv_kernel
+    |linear_attn_config|mla_use_nope|conv_(L_cache|dim\w*)|block_(ff_)?dim|full_attn_idxs
     |expand|n_groups?|chunk_size\w*|(use_)?index(er)?_\w+|hc_\w+|num_hash_layers|altup_\w+|laurel_rank|\w+_per_layer_input
     |(max|n|seq|model_max|original_max|initial_context)_(position\w*|seq\w*|len\w*|ctx|source\w*|target\w*)
     |use_cache|cache_implementation|output_\w+|\w*shared_expert\w*|shared_(intermediate|moe)\w*|num_shared_experts

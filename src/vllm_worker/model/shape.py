@@ -1,128 +1,13 @@
-"""A model's dimensions and what its layers keep in the KV cache, from its config.json."""
+"""A model's dimensions, from its config.json."""
 
-import math
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
 
-Config = dict[str, Any]
-LayerKind = Literal["full", "window", "state", "none"]
-
-_KINDS: dict[str, LayerKind] = {
-    **dict.fromkeys(("full_attention", "attention", "*", "deepseek_sparse_attention", "indexed_attention"), "full"),
-    **dict.fromkeys(("sliding_attention", "chunked_attention"), "window"),
-    **dict.fromkeys(("linear_attention", "mamba", "conv", "M"), "state"),
-    **dict.fromkeys(("moe", "mlp", "E", "-"), "none"),
-}
-_LISTS = ("layer_types", "layers_block_type", "hybrid_override_pattern")
-_INDEXED_RATIO = 4  # DeepSeek V4's layers of this compression also keep an index
-
-
-@dataclass(frozen=True)
-class Layers:
-    """Layers that cache alike."""
-
-    kind: LayerKind
-    count: int
-    kv_heads: int = 0
-    values_per_head: int = 0  # per token, keys and values together
-    window: int = 0
-    state_values: int = 0  # per request
-    tokens_per_entry: int = 1  # a compressed cache keeps one entry for several tokens
-
-
-def number(config: Config, *keys: str) -> int:
-    """Returns the first of the keys that holds a sane positive number, else 0."""
-    values = (config[key] for key in keys if key in config)
-    return next((int(value) for value in values if type(value) in (int, float) and 0 < value < 2**40), 0)
-
-
-def listed_layers(text: Config) -> list[str]:
-    listed = next((text[key] for key in _LISTS if text.get(key) and isinstance(text[key], list | str)), ())
-    return [str(name) for name in listed]
-
-
-def unknown_layers(text: Config) -> list[str]:
-    if text.get("compress_ratios"):
-        return []
-    hybrid = ["attn_type_list"] if isinstance(text.get("attn_type_list"), list) and 0 in text["attn_type_list"] else []
-    return [*sorted({f"the layer type {name[:40]!r}" for name in listed_layers(text) if name not in _KINDS}), *hybrid]
-
-
-def read_caches(text: Config, layers: int, heads: int, kv_heads: int, head_size: int) -> tuple[Layers, ...]:
-    if isinstance(text.get("compress_ratios"), list):
-        each = _compressed(text, layers, head_size)
-    elif isinstance(text.get("block_configs"), list):
-        each = _block_by_block(text["block_configs"], heads, head_size)
-    else:
-        each = _by_kind(text, layers, kv_heads, head_size)
-    return tuple(replace(layer, count=count) for layer, count in Counter(each).items())
-
-
-def _compressed(text: Config, layers: int, head_size: int) -> Iterator[Layers]:
-    """DeepSeek V4: one vector serves as key and value, whole in a window and compressed beyond it."""
-    for listed in text["compress_ratios"][:layers]:
-        yield Layers("window", 1, 1, head_size, number(text, "sliding_window") or 1)
-        ratio = number({"ratio": listed}, "ratio")
-        if ratio:
-            index_values = number(text, "index_head_dim") if ratio == _INDEXED_RATIO else 0
-            yield Layers("full", 1, 1, head_size + index_values, tokens_per_entry=ratio)
-
-
-def _block_by_block(blocks: list[Any], heads: int, head_size: int) -> Iterator[Layers]:
-    """A searched architecture, in which many layers have no attention."""
-    for block in blocks:
-        attention = block.get("attention") if isinstance(block, dict) else None
-        if isinstance(attention, dict) and not (attention.get("no_op") or attention.get("replace_with_linear")):
-            kv_heads = number(attention, "num_key_value_heads") or heads // (number(attention, "n_heads_in_group") or 1)
-            window = number(attention, "window_length")
-            yield Layers("window" if window else "full", 1, max(1, kv_heads), 2 * head_size, window)
-
-
-def _by_kind(text: Config, layers: int, kv_heads: int, head_size: int) -> Iterator[Layers]:
-    values = head_size + (number(text, "v_head_dim") or head_size)
-    latent = number(text, "kv_lora_rank")
-    if latent:  # MLA keeps one latent vector, whole on every GPU
-        kv_heads = 1
-        values = latent + number(text, "qk_rope_head_dim")
-    full_heads = number(text, "num_global_key_value_heads") or kv_heads
-    full_values = 2 * number(text, "global_head_dim") or values
-    by_kind = {
-        "full": Layers("full", 1, full_heads, full_values),
-        "window": Layers("window", 1, kv_heads, values, number(text, "sliding_window", "attention_chunk_size")),
-        "state": Layers("state", 1, state_values=_state_values(text)),
-    }
-    return (by_kind[kind] for kind in _layer_kinds(text, layers) if kind != "none")
-
-
-def _layer_kinds(text: Config, layers: int) -> list[LayerKind]:
-    listed = listed_layers(text)
-    state_period = number(text, "full_attention_interval", "attn_layer_period")
-    window_period = number(text, "sliding_window_pattern", "_sliding_window_pattern", "layer_switch")
-    if text.get("attention_chunk_size"):
-        window_period = window_period or 4
-    kinds: list[LayerKind]
-    if listed:
-        kinds = [_KINDS.get(name, "none") for name in listed[:layers]]
-    elif state_period:
-        kinds = ["state" if (index + 1) % state_period else "full" for index in range(layers)]
-    elif window_period:
-        kinds = ["window" if (index + 1) % window_period else "full" for index in range(layers)]
-    else:
-        kinds = ["window"] * layers
-    own_cache = kinds[: len(kinds) - number(text, "num_kv_shared_layers")]
-    has_window = number(text, "sliding_window", "attention_chunk_size") and text.get("use_sliding_window", True)
-    return ["full" if kind == "window" and not has_window else kind for kind in own_cache]
-
-
-def _state_values(text: Config) -> int:
-    gated_delta = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
-    mamba_width = number(text, "mamba_num_heads", "mamba_n_heads") * number(text, "mamba_head_dim", "mamba_d_head")
-    mamba_width = mamba_width or number(text, "mamba_expand") * number(text, "hidden_size")
-    mamba_values = mamba_width * number(text, "ssm_state_size", "mamba_d_state")
-    return math.prod(number(text, key) for key in gated_delta) or mamba_values
-
+from vllm_worker.model.layers import Config as Config
+from vllm_worker.model.layers import LayerKind as LayerKind
+from vllm_worker.model.layers import Layers as Layers
+from vllm_worker.model.layers import listed_layers, read_caches
+from vllm_worker.model.layers import number as number
+from vllm_worker.model.layers import unknown_layers as unknown_layers
 
 _MAX_LAYERS = 10_000
 # Transformers omits values that equal its defaults, above all in nested text configs.
@@ -169,6 +54,7 @@ class Shape:
     expert_parameters: int = 0
     active_experts: int = 0
     draft_layers: int = 0  # of its own head for speculation (MTP)
+    unpacked_values: int = 0  # what latent attention makes of a cached token, over all heads
 
     @property
     def embedding_parameters(self) -> int:
@@ -218,6 +104,7 @@ def read_shape(config: Config) -> Shape | None:
         expert_parameters=experts.parameters,
         active_experts=experts.active,
         draft_layers=number(text, "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules"),
+        unpacked_values=heads * _unpacked_head_size(text),
     )
 
 
@@ -258,6 +145,10 @@ def _attention_parameters(text: Config, hidden: int, heads: int, kv_heads: int, 
     if rank:  # both projections pass through a narrow middle
         return (number(text, "q_lora_rank") + rank) * (hidden + heads * head_size)
     return 2 * hidden * head_size * (heads + kv_heads)
+
+
+def _unpacked_head_size(text: Config) -> int:
+    return number(text, "qk_nope_head_dim") + number(text, "v_head_dim") if number(text, "kv_lora_rank") else 0
 
 
 def _is_encoder(config: Config) -> bool:

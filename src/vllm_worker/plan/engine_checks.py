@@ -9,6 +9,7 @@ from vllm_worker.plan.quantization import precision
 from vllm_worker.plan.setup import Parallel, Setup
 
 _NATIVE_FP8 = 8.9  # on older cards, only FlashInfer reads an FP8 cache
+_SPARSE_ATTENTION = 9.0
 _FLASHINFERS_VALUES_PER_HEAD = (2 * 64, 2 * 128, 2 * 256, 2 * 512)
 # These have attention sinks, or let an image's tokens see each other. FlashInfer does neither on those cards.
 _NOT_ON_FLASHINFER = ("gpt_oss", "mimo_v2", "gemma3", "gemma4", "paligemma", "molmo2", "bagel", "moondream3")
@@ -88,6 +89,9 @@ def doubts_beyond_memory(setup: Setup, options: Options, budget: Budget) -> list
             f"vLLM will probably refuse an FP8 cache for this model on the {setup.hardware.name}. "
             "Set KV_CACHE_DTYPE=bfloat16, or choose an Ada card or a newer one."
         )
+    is_sparse = any(layers.is_latent and layers.index_values for layers in budget.kv_layout.caches)
+    if is_sparse and setup.hardware.device == "cuda" and setup.hardware.capability < _SPARSE_ATTENTION:
+        doubts.append(f"vLLM has no sparse attention for the {setup.hardware.name}. Choose Hopper or Blackwell.")
     gpus = Parallel.of(options).tensor
     if not splits_cleanly(setup, gpus):
         doubts.append(f"vLLM will probably not split this model's layers over {gpus} GPUs. Unset TENSOR_PARALLEL_SIZE.")

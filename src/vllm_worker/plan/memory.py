@@ -1,90 +1,31 @@
-"""Where one GPU's memory goes, and what a request takes of the KV cache. docs/fit.md gives the evidence."""
+"""Where one GPU's memory goes. docs/internals/estimates.md gives the evidence."""
 
-import math
 from dataclasses import dataclass
 
 from vllm_worker.config.flags import Options
 from vllm_worker.model.checkpoint import Checkpoint, quantized_weights
 from vllm_worker.model.parts import Metadata
-from vllm_worker.model.shape import Layers, Shape
+from vllm_worker.model.shape import Shape, text_config
 from vllm_worker.plan.hardware import Hardware
+from vllm_worker.plan.kv_layout import KvLayout
 from vllm_worker.plan.quantization import Precision, precision
 from vllm_worker.plan.setup import Parallel
 from vllm_worker.units import GIB
 
-_STATE_VALUE_BYTES = 4
-_PADDED_PAGE = 1.02  # it also holds the convolution's state, and is rounded up to whole tokens
-
-
-@dataclass(frozen=True)
-class KvLayout:
-    caches: tuple[Layers, ...]
-    value_bytes: float
-    tensor_parallel: int
-    pipeline_parallel: int
-    block_tokens: int
-    in_flight_tokens: int  # a window keeps these too until their step is done
-    context_parallel: int = 1
-
-    def request_bytes(self, tokens: int, *, at_least: bool = False) -> int:
-        """`at_least` leaves out padding and tokens in flight, which depend on vLLM's release."""
-        return int(
-            sum(
-                math.ceil((layers.count if at_least else self._padded_count(layers)) / self.pipeline_parallel)
-                * self._layer_bytes(layers, tokens, 0 if at_least else self.in_flight_tokens)
-                for layers in self.caches
-            )
-        )
-
-    def longest_context(self, cache_bytes: float, limit: int) -> int:
-        shortest = 0
-        longest = limit
-        while shortest < longest:
-            middle = (shortest + longest + 1) // 2
-            if self.request_bytes(middle) <= cache_bytes:
-                shortest = middle
-            else:
-                longest = middle - 1
-        return shortest
-
-    def capacity_tokens(self, cache_bytes: float, context: int) -> int:
-        """vLLM's "KV cache size": the requests of this length that fit, times their length."""
-        per_request = self.request_bytes(context)
-        return int(max(0, cache_bytes) / per_request * context) if per_request else 0
-
-    def state_block_bytes(self) -> float:
-        """Returns 0 for a model with no state. A block has a page for each layer of a group, and a state fills one."""
-        page_bytes = max((self._layer_bytes(each, 0, 0) for each in self.caches if each.kind == "state"), default=0)
-        return page_bytes and _PADDED_PAGE * page_bytes * math.ceil(self._group_size() / self.pipeline_parallel)
-
-    def _layer_bytes(self, layers: Layers, tokens: int, in_flight_tokens: int) -> float:
-        if layers.kind == "state":
-            return layers.state_values * _STATE_VALUE_BYTES / self.tensor_parallel
-        blocks = math.ceil(tokens / self.context_parallel / self.block_tokens)
-        if layers.kind == "window":
-            kept = min(tokens, layers.window - 1 + in_flight_tokens)
-            spare_blocks = 1 if in_flight_tokens else 0  # a window need not begin where a block does
-            blocks = math.ceil(kept / self.block_tokens) + spare_blocks
-        heads = max(1, layers.kv_heads // self.tensor_parallel)  # with more GPUs than heads, heads are copied
-        return blocks * self.block_tokens * heads * layers.values_per_head * self.value_bytes / layers.tokens_per_entry
-
-    def _padded_count(self, layers: Layers) -> int:
-        """Layers of different kinds share one pool of blocks, in groups of equal size."""
-        if any(other.tokens_per_entry > 1 for other in self.caches):  # their blocks are packed
-            return layers.count
-        return math.ceil(layers.count / self._group_size()) * self._group_size()
-
-    def _group_size(self) -> int:
-        fewest = min(layers.count for layers in self.caches)
-        most = max(layers.count for layers in self.caches)
-        return most if most < 1.5 * fewest else fewest
-
-
 DEFAULT_UTILIZATION = 0.92
 CUDA_CONTEXT_BYTES = 0.5 * GIB  # taken before vLLM measures what is free
-_SAMPLER_BYTES_PER_LOGIT = 8
+_SAMPLER_BYTES_PER_LOGIT = 4
+_COUNT_BYTES_PER_LOGIT = 4  # for the penalties, vLLM counts each sequence's tokens
+_LIBRARIES_BYTES = 0.15 * GIB
+_EXPERTS_LIBRARIES_BYTES = 0.15 * GIB
+_LATENT_CHUNK_TOKENS = 65_536
+_LATENT_GRAPH_BYTES_PER_HEAD = 0.085 * GIB  # on Hopper, at 512 sequences or more
+_SPARSE_WORKSPACE_BYTES_PER_ENTRY = 5 * 576 * 2
 _ENCODER_BYTES_PER_VALUE = 28
 _GRAPH_BYTES_PER_LAYER = 0.0125 * GIB  # at 256 sequences
+_GEMMA4_VIDEO_TOKENS = 2496  # vLLM makes its step long enough for one
+_SPARSE_FP8_VALUE_BYTES = 656 / 576  # with scales, and the rotary part in 16 bits
+_STATE_DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _CPU_RUNTIME_BYTES = 1.0 * GIB
 _LEAST_SHARE = 0.98
 _LEAST_SHARE_OF_A_GUESS = 0.8
@@ -102,7 +43,7 @@ class Budget:
     weight_bytes: float
     activation_bytes: float
     graph_bytes: float
-    runtime_bytes: float  # kernels' workspaces and NCCL's buffers, which torch does not see
+    runtime_bytes: float  # kernels' workspaces and NCCL's buffers, which stay after the profile run
     fixed_kv_bytes: float | None
     kv_layout: KvLayout
     least_weight_bytes: float = 0  # under the kindest assumptions
@@ -144,26 +85,19 @@ def estimate(metadata: Metadata, options: Options, hardware: Hardware, *, sized_
     batch = batch_limits(options, hardware)
     parallel = Parallel.of(options)
     tensor = parallel.tensor
-    pipeline = parallel.pipeline
     on_gpu = hardware.device == "cuda"
 
     weight_bytes = _weight_bytes(checkpoint, chosen, options) + _adapter_bytes(shape, chosen, options)
-    caches = shape.caches if shape else ()
     draft = metadata.draft
     if draft:
         weight_bytes += _weight_bytes(draft, precision(draft, {"dtype": chosen.dtype}, hardware), {})
     weight_bytes *= parallel.share_of_weights(shape.expert_parameters / shape.parameters if shape else 0)
     offloaded = _offloaded_bytes(weight_bytes, shape, options)
-    layout = KvLayout(
-        caches,
-        chosen.kv_value_bytes * _draft_factor(metadata),
-        tensor,
-        pipeline,
-        block_tokens=options.get("block_size", 16 if on_gpu else 128),
-        in_flight_tokens=batch.tokens * (2 if on_gpu else 1),
-        context_parallel=parallel.decode_context * parallel.prefill_context,
-    )
-    activation_bytes = _activation_bytes(shape, batch, chosen, options, tensor) if shape else GIB
+    layout = _kv_layout(metadata, options, hardware, chosen)
+    asked_context = options.get("max_model_len", 0)
+    context = asked_context if asked_context > 0 else checkpoint.context_limit or 0
+    activation_bytes = _activation_bytes(shape, batch, chosen, options, tensor, context) if shape else GIB
+    has_graphs = on_gpu and not options.get("enforce_eager")
     fixed_kv_bytes = options.get("kv_cache_memory_bytes")
     blocks = options.get("num_gpu_blocks_override")
     if blocks:
@@ -172,13 +106,62 @@ def estimate(metadata: Metadata, options: Options, hardware: Hardware, *, sized_
         allowed_bytes=_allowed_bytes(options, hardware, activation_bytes, sized_after_warmup),
         weight_bytes=weight_bytes - offloaded,
         activation_bytes=activation_bytes,
-        graph_bytes=_graph_bytes(shape, batch) / pipeline if on_gpu and not options.get("enforce_eager") else 0,
-        runtime_bytes=_runtime_bytes(shape, hardware, tensor) if on_gpu else _CPU_RUNTIME_BYTES,
+        graph_bytes=_graph_bytes(shape, batch, hardware, parallel) if has_graphs else 0,
+        runtime_bytes=_runtime_bytes(shape, batch, hardware, tensor, context) if on_gpu else _CPU_RUNTIME_BYTES,
         fixed_kv_bytes=fixed_kv_bytes,
         kv_layout=layout,
         least_weight_bytes=max(0, weight_bytes * _least_share(checkpoint, options) - offloaded),
         offloaded_bytes=offloaded,
     )
+
+
+def _kv_layout(metadata: Metadata, options: Options, hardware: Hardware, chosen: Precision) -> KvLayout:
+    shape = metadata.checkpoint.shape
+    caches = shape.caches if shape else ()
+    parallel = Parallel.of(options)
+    on_gpu = hardware.device == "cuda"
+    step_tokens = batch_limits(options, hardware).tokens
+    block_tokens = 16 if on_gpu else 128
+    if text_config(metadata.checkpoint.config).get("use_bidirectional_attention") == "vision":  # as in Gemma 4
+        has_long_blocks = hardware.capability == 10.0 or (hardware.capability == 9.0 and chosen.kv_value_bytes == 1)
+        block_tokens = 64 if has_long_blocks else block_tokens
+        if "max_num_batched_tokens" not in options and not options.get("language_model_only"):
+            step_tokens = max(step_tokens, _GEMMA4_VIDEO_TOKENS)
+    return KvLayout(
+        caches,
+        _cached_value_bytes(metadata.checkpoint, chosen, options, hardware) * _draft_factor(metadata),
+        parallel.tensor,
+        parallel.pipeline,
+        block_tokens=options.get("block_size", block_tokens),
+        in_flight_tokens=step_tokens * (2 if on_gpu else 1),
+        context_parallel=parallel.decode_context * parallel.prefill_context,
+        model_value_bytes=chosen.value_bytes,
+        state_value_bytes=_STATE_DTYPE_BYTES.get(options.get("mamba_ssm_cache_dtype", "auto")),
+        caches_prefixes=options.get("enable_prefix_caching", True) and options.get("mamba_cache_mode") != "none",
+        draft_tokens=_draft_tokens(options),
+    )
+
+
+def _cached_value_bytes(checkpoint: Checkpoint, chosen: Precision, options: Options, hardware: Hardware) -> float:
+    """Each card has its own kernels for sparse attention, and they have their own forms of FP8."""
+    caches = checkpoint.shape.caches if checkpoint.shape else ()
+    if any(layers.tokens_per_entry > 1 for layers in caches):
+        return 1
+    if not any(layers.index_values for layers in caches):
+        return chosen.kv_value_bytes
+    asked = options.get("kv_cache_dtype", "auto")
+    if hardware.capability == 12.0 or asked == "fp8_ds_mla":
+        return _SPARSE_FP8_VALUE_BYTES
+    if hardware.capability == 9.0:  # it passes over a checkpoint's own FP8 cache
+        return _SPARSE_FP8_VALUE_BYTES if "fp8" in asked else 2
+    if hardware.capability in (10.0, 10.3) and checkpoint.model_type == "glm_moe_dsa" and asked == "auto":
+        return 1
+    return chosen.kv_value_bytes
+
+
+def _draft_tokens(options: Options) -> int:
+    tokens = options.get("speculative_config", {}).get("num_speculative_tokens")
+    return tokens if isinstance(tokens, int) and tokens > 0 else 0
 
 
 def _offloaded_bytes(weight_bytes: float, shape: Shape | None, options: Options) -> float:
@@ -238,9 +221,14 @@ def _draft_factor(metadata: Metadata) -> float:
     return 1 + values_per_token(metadata.draft) / max(1, values_per_token(metadata.checkpoint))
 
 
-def _activation_bytes(shape: Shape, batch: Batch, chosen: Precision, options: Options, tensor: int) -> float:
+def _activation_bytes(
+    shape: Shape, batch: Batch, chosen: Precision, options: Options, tensor: int, context: int
+) -> float:
     """Returns the highest of four peaks, which do not coincide."""
     forward = batch.tokens * (3 * shape.ffn_width / tensor + 6 * shape.hidden) * chosen.value_bytes
+    # Latent attention unpacks the keys and values of a long prompt, a chunk at a time.
+    chunk_tokens = min(_LATENT_CHUNK_TOKENS, max(8 * context, 64 * batch.sequences))
+    forward = max(forward, chunk_tokens * shape.unpacked_values / tensor * chosen.value_bytes + forward / 2)
     sampler = batch.sequences * shape.vocab * _SAMPLER_BYTES_PER_LOGIT if shape.caches else 0
     # torch.compile tunes its kernels on a random copy of their inputs, of which the embedding is the largest.
     compiler = 0 if options.get("enforce_eager") else shape.vocab * shape.hidden * chosen.value_bytes / tensor
@@ -249,15 +237,31 @@ def _activation_bytes(shape: Shape, batch: Batch, chosen: Precision, options: Op
     return max(forward, sampler, compiler, encoder)
 
 
-def _graph_bytes(shape: Shape | None, batch: Batch) -> float:
-    layers = shape.layers if shape else 32
+def _graph_bytes(shape: Shape | None, batch: Batch, hardware: Hardware, parallel: Parallel) -> float:
+    layers = (shape.layers if shape else 32) / parallel.pipeline
     batch_factor = (min(batch.sequences, 1024) / 256) ** 0.55
     expert_factor = 1.6 if shape and shape.experts else 1
-    return float(_GRAPH_BYTES_PER_LAYER * layers * batch_factor * expert_factor)
+    size_bytes = float(_GRAPH_BYTES_PER_LAYER * layers * batch_factor * expert_factor)
+    is_dense_and_latent = shape and shape.unpacked_values and not any(each.index_values for each in shape.caches)
+    if shape and is_dense_and_latent and hardware.capability == 9.0:  # its kernel keeps 32 partial sums for a token
+        size_bytes += _LATENT_GRAPH_BYTES_PER_HEAD * shape.heads / parallel.tensor * min(1, batch.sequences / 512)
+    return size_bytes
 
 
-def _runtime_bytes(shape: Shape | None, hardware: Hardware, tensor: int) -> float:
-    size_gib = 0.6 if shape and shape.experts else 0.3  # of workspaces
-    if tensor > 1:
-        size_gib += 1.7 if hardware.capability in (9.0, 10.0) else 0.5  # NCCL's buffers; NVLink switches cost more
-    return size_gib * GIB
+def _runtime_bytes(shape: Shape | None, batch: Batch, hardware: Hardware, tensor: int, context: int) -> float:
+    size_bytes = _LIBRARIES_BYTES
+    if shape and shape.caches:
+        size_bytes += batch.sequences * shape.vocab * _COUNT_BYTES_PER_LOGIT
+    if shape and shape.experts:
+        size_bytes += _EXPERTS_LIBRARIES_BYTES + _workspace_bytes(shape, batch, tensor, context)
+    if tensor > 1:  # NCCL's buffers; NVLink switches cost more
+        size_bytes += (1.7 if hardware.capability in (9.0, 10.0) else 0.5) * GIB
+    return size_bytes
+
+
+def _workspace_bytes(shape: Shape, batch: Batch, tensor: int, context: int) -> float:
+    """The experts and sparse attention take turns in one."""
+    expert_width = shape.ffn_width / max(1, shape.active_experts) / tensor
+    routed_values = batch.tokens * shape.active_experts * (max(2 * expert_width, shape.hidden) + shape.hidden)
+    entries = max((context / layers.tokens_per_entry for layers in shape.caches if layers.index_values), default=0)
+    return max(2 * routed_values, entries * _SPARSE_WORKSPACE_BYTES_PER_ENTRY)

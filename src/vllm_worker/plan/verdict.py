@@ -223,10 +223,10 @@ def check_architecture(setup: Setup) -> Failure | None:
         return Failure(Code.UNSUPPORTED_MODEL, message, fix)
     runs = is_native or names[0] in schema.transformers_architectures  # vLLM falls back on Transformers
     if not runs and "AutoModel" not in own_code:
+        fallback = f"Transformers {schema.transformers_version}" if schema.transformers_version else "its Transformers"
         return Failure(
             Code.UNSUPPORTED_MODEL,
-            f"Neither vLLM {schema.version} nor Transformers {schema.transformers_version} "
-            f"knows the architecture {quoted(names[0])}.",
+            f"Neither vLLM {schema.version} nor {fallback} knows the architecture {quoted(names[0])}.",
             f"Use {other_image or images.NEWER_IMAGE}, or set MODEL_NAME to another model.",
             {"architectures": names[:5], "vllm": schema.version, "transformers": schema.transformers_version},
         )
