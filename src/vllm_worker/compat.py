@@ -36,7 +36,7 @@ _MODULES = {
     "fit.case": "plan.setup",
     "fit.choices": "plan.choices",
     "fit.hardware": "plan.hardware",
-    "fit.kv_cache": "plan.memory",
+    "fit.kv_cache": "plan.kv_layout",
     "fit.plan": "plan.verdict",
     "fit.probe": "plan.probe",
     "fit.quantization": "plan.quantization",

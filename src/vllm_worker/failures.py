@@ -1,10 +1,11 @@
 """The one failure type that callers see, and its codes."""
 
 import json
-import re
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple
+
+from vllm_worker.hiding import without_values
 
 
 class Code(StrEnum):
@@ -115,11 +116,11 @@ class Failure(Exception):
 
     @property
     def loggable_reason(self) -> str:
-        """vLLM's refusals quote parts of the request, in quotes or after "got"."""
-        if self.fault is not Fault.REQUEST:
-            return self.message[:300]
-        first_line = self.message.partition("\n")[0][:300]
-        return re.sub(r"""(?s)(?<!\w)['"`{\[].*|(?<=\bgot )\D.*|(?<=: )(?!.*should).*""", "…", first_line, count=1)
+        return self.reason_without(None)
+
+    def reason_without(self, request: Any) -> str:
+        """A refusal may quote the request."""
+        return (without_values(self.message, request) if self.fault is Fault.REQUEST else self.message)[:300]
 
     def as_lasting(self) -> "Failure":
         return replace(self, fix=self.remedy or self.fix, recurs=True)

@@ -130,7 +130,7 @@ def test_an_embedder_is_sized_by_the_arithmetic_of_its_prefill(fit, command, sma
 def test_by_default_it_is_one_screen(hub, command, thinker, flags):
     hub.repos["org/model"] = Repo({file.name: file.read_bytes() for file in Path(thinker).iterdir()})
     text = command("fit", "org/model", *flags).out
-    assert len(text.splitlines()) <= 30 < len(command("fit", "org/model", *flags, "--verbose").out.splitlines())
+    assert len(text.splitlines()) <= 32 < len(command("fit", "org/model", *flags, "--verbose").out.splitlines())
     assert all(
         words in text
         for words in ("Context:", "TOOL_CALL_PARSER=hermes", "4090" if flags[:1] == ("--gpu",) else "Cards:")

@@ -8,7 +8,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.models import llama, write_files
+from tests.commands.conftest import QWEN3_8B
+from tests.support.hub import Repo
+from tests.support.models import llama, repo_files, write_files
 from vllm_worker.config import images
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.endpoint.settings import from_api
@@ -80,6 +82,15 @@ def test_each_image_is_held_to_its_own_parsers(api, prod, command):
     assert command(*UPDATE, *newer, f"example/worker:v0.4.0{images.NEXT.tag_suffix}", **NO_ENGINE).code == 3
     assert command(*UPDATE, *newer, "example/worker:my-own-build", **NO_ENGINE).code == 3
     assert command(*UPDATE, *newer, "example/worker:v0.3.0-vllm0.35", **NO_ENGINE).code == 1
+
+
+def test_an_image_of_ones_own_may_add_an_architecture(api, prod, hub, command):
+    hub.repos["org/rare"] = Repo(repo_files(QWEN3_8B | {"architectures": ["RareForCausalLM"], "model_type": "rare"}))
+    words = (*UPDATE, "org/rare", "--checkpoint-gib", "1", "--diff", "--image")
+    refused = command(*words, "example/worker:v0.4.0", **NO_ENGINE)
+    assert (refused.code, "nor its Transformers knows" in refused.said) == (1, True)
+    assert command(*words, "example/worker:my-own-build", **NO_ENGINE).code == 3
+    assert command(*words, "example/worker:v0.4.0", "--env", "FIT_CHECK=warn", **NO_ENGINE).code == 3
 
 
 def test_a_near_name_is_pointed_out(api, prod, file, small, command):

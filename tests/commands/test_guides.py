@@ -9,7 +9,6 @@ from tests.support import ROOT
 from tests.support.hub import COMMIT, Repo
 from tests.support.manual import blocks
 from tests.support.models import llama, repo_files, safetensors_header
-from tests.support.processes import run
 from vllm_worker.endpoint import file as endpoint_file
 
 QWEN3_8B = llama(36, 4096, 12288, 32, 8, 151936, 40960)
@@ -26,11 +25,8 @@ def qwen(hub, tmp_path, monkeypatch):
 
 def run_lines(command, text):
     for words in map(shlex.split, text.splitlines()):
-        if words[0] == "vllm-worker":
-            done = command(*words[1:])
-            assert done.code == 0, done.said
-        else:
-            run(*words)
+        done = command(*words[1:])
+        assert done.code == 0, done.said
 
 
 def test_cold_starts(command):
@@ -39,9 +35,11 @@ def test_cold_starts(command):
 
 
 def test_upgrading(api, prod, command):
-    write, upgrade, roll_back, check, rotate = blocks("docs/guides/upgrading.md", "sh")
+    write, staging, upgrade, roll_back, check, rotate = blocks("docs/guides/upgrading.md", "sh")
     before = copy.deepcopy(prod)
-    run_lines(command, write + upgrade)
+    run_lines(command, write + staging)
+    assert (prod, api.endpoints[-1]["name"], api.endpoints[-1]["image"]) == (before, "staging", "example/worker:v0.4.0")
+    run_lines(command, upgrade)
     assert prod == before | {"image": "example/worker:v0.4.0"}
     run_lines(command, roll_back + check)
     assert prod == before

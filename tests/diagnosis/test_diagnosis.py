@@ -239,3 +239,27 @@ def test_an_excerpt_of_a_crash_is_read_behind_any_prefix(prefix):
     lines = ["    raise AssertionError(", "AssertionError: The workspace is locked", "AsyncLLM output_handler failed."]
     failure = diagnose_log("\n".join(prefix + line for line in lines))
     assert (failure.message, failure.retryable) == ("The engine died of AssertionError: The workspace is locked.", True)
+
+
+SERVING = "10:00:00 INFO worker: Ready after 20.1 s\n10:00:01 INFO worker: job 'a' completed: route='/v1/models'\n"
+OUT_OF_MEMORY = """ERROR 01-02 03:04:05 [core.py:9] EngineCore encountered a fatal error.
+ERROR 01-02 03:04:05 [core.py:9] torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.
+"""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "10:00:02 WARNING worker: Every request with tools fails. Set TOOL_CALL_PARSER=auto on the endpoint.",
+        'ERROR 01-02 03:04:05 [serving.py:9] "auto" tool choice requires --enable-auto-tool-choice to be set',
+    ],
+)
+def test_tools_that_always_fail_name_the_parser(line):
+    assert "TOOL_CALL_PARSER=auto" in diagnose_log(SERVING + line).fix
+
+
+def test_a_crash_that_has_healed_is_told_as_such():
+    healed = SERVING + OUT_OF_MEMORY + "10:00:09 INFO worker: Ready again after 5.0 s: weights 1 s.\n"
+    failure = diagnose_log(healed)
+    assert (failure.code, "serves again" in failure.message) == ("gpu_out_of_memory", True)
+    assert "serves again" not in diagnose_log(healed + OUT_OF_MEMORY).message

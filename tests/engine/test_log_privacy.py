@@ -51,3 +51,14 @@ def test_the_grammar_compilers_own_lines():
         "[03:04:05] /project/cpp/grammar_parser.cc:820: …",
         "…",
     ]
+
+
+def test_the_sentence_goes_on_after_a_value(tmp_path):
+    (tmp_path / "parser.py").write_text('logger.error("%s is no call, so it stays in the content: %s", text, rest)\n')
+    lines = [f"{PREFIX}Zanzibar marmalade is no call, so it stays in the content: for breakfast"]
+    assert logged(lines, tmp_path) == [f"{PREFIX}… is no call, so it stays in the content: …"]
+
+
+def test_a_late_compile_is_told_whole():
+    line = "(EngineCore pid=7) WARNING 01-02 03:04:05 [jit_monitor.py:140] Triton JIT during inference: _topk_kernel."
+    assert logged([line]) == [line]

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -10,6 +11,7 @@ from vllm_worker.failures import Failure, Fault
 from vllm_worker.jobs import preparation, routes
 from vllm_worker.jobs.calls import read_job
 from vllm_worker.jobs.limits import check_input_items, check_limits
+from vllm_worker.serving.sdk import parse_jobs
 
 HELLO = [{"role": "user", "content": "Hi"}]
 
@@ -86,7 +88,7 @@ def nested(depth):
         ({"prompt": ["a"] * 1024, "n": 2}, {"prompt": ["a"] * 1025, "n": 2}, "MAX_PROMPTS"),
         ({"input": [1] * 5000}, {"documents": ["a"] * 2049}, "MAX_PROMPTS"),
         ({"a": "x" * 19_992}, {"a": "x" * 19_993}, "MAX_REQUEST_BYTES"),
-        ({"prompt": "\U0001f642"}, {"prompt": "\ud83d"}, "lone surrogate"),
+        ({"prompt": "\U0001f642"}, {"prompt": "\udcff"}, "not UTF-8"),
         ({"vllm_xargs": {"a": 1}}, {"vllm_xargs": {"vllm_worker_pace_s": 9}}, "reserved"),
         ({"top_p": "0.5"}, {"top_p": " NaN"}, "NaN or infinite"),
         ({"logit_bias": {"1": "2"}}, {"logit_bias": {"1": "-inf"}}, "NaN or infinite"),
@@ -159,3 +161,9 @@ def test_limits_on_what_costs_more_than_its_size(at_the_limit, past_it, words):
 def test_an_item_reference_names_the_clients_two_ways_out():
     with pytest.raises(Failure, match=r"store: false.*\.chat\(\)"):
         check_input_items({"input": [{"type": "item_reference", "id": "msg_1"}]})
+
+
+@given(st.lists(st.sampled_from(["\ud83d", "\ude42", "\\", "ud83d", "a"])).map("".join))
+def test_fuzz_half_a_character_becomes_the_replacement_and_all_else_stays(text):
+    expected = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    assert parse_jobs(json.dumps({"input": text}).encode()) == [{"input": expected}]

@@ -30,7 +30,9 @@ async def engine_that(handle, folder):
     await web.UnixSite(runner, folder / "s").start()
     client = Client(folder / "s")
     try:
-        yield SimpleNamespace(client=client, gpu="", facts=Facts(2048, 8, 0, True), parses_reasoning=False)
+        process = SimpleNamespace(usage_listeners={})
+        facts = Facts(2048, 8, 0, True)
+        yield SimpleNamespace(client=client, process=process, gpu="", facts=facts, parses_reasoning=False)
     finally:
         await client.close()
         await runner.cleanup()

@@ -1,6 +1,7 @@
 """Parsers chosen from the model's files, and adapters on request, on real vLLM through the queue and over HTTP."""
 
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ from tests.support.endpoint import completion, deployed, events_in, failure_of, 
 from tests.support.hub import Hub, Repo
 from tests.support.manual import guide, run_example
 from tests.support.models import adapter, write_files
-from tests.support.processes import WITH_FAULTS, wait_until
+from tests.support.processes import WITH_FAULTS, cli, wait_until
 
 TEMPLATE = """{% if tools %}Call these as <tool_call>{"name": ..., "arguments": ...}</tool_call>: {{ tools | tojson }}
 {% endif %}{% for message in messages %}<|im_start|>{{ message.role }} {{ message.content }}<|im_end|>{% endfor %}
@@ -78,6 +79,20 @@ def test_the_guides(endpoint, world):
     world.script.write_text(json.dumps([CALL, "<think></think>It is 21 degrees in Paris."]))
     assert run_example(guide("agent")[0], endpoint.url).splitlines()[-1] == "It is 21 degrees in Paris."
     assert run_example(*guide("adapters"), endpoint.url).startswith("acme/support-bot ")
+
+
+def test_the_guide_to_a_file_of_prompts_reports_a_row_that_was_still_thinking(endpoint, world, tmp_path):
+    world.script.write_text(json.dumps(["<think>" + "Let me see. " * 9]))
+    (tmp_path / "prompts.jsonl").write_text('{"id": "a1", "prompt": "Hi"}')
+    text = guide("prompts-file")[0].replace("MAX_TOKENS = 2000", "MAX_TOKENS = 4")
+    assert "a1 was still thinking" in run_example(text, endpoint.url, cwd=tmp_path)
+    assert (tmp_path / "answers.jsonl").read_text() == ""
+
+
+def test_smoke_tries_a_tool(endpoint):
+    done = cli("smoke", endpoint.url, "--key", "unused")
+    assert done.returncode == 0
+    assert re.search("^ok .*tool", done.stdout, re.MULTILINE)
 
 
 def text_of(endpoint, model):

@@ -176,3 +176,18 @@ def test_a_broken_deployment_stays_routed_and_explains_itself():
         response = httpx2.get(f"http://127.0.0.1:{port}/v1/models")
         assert (response.status_code, response.json()["error"]["code"]) == (500, "model_not_found")
         assert response.headers["x-should-retry"] == "false"
+
+
+def test_half_an_emoji_is_served(server):
+    reply = server.http.post("/tokenize", content=json.dumps({"prompt": "Look: \ud83d"})).json()
+    assert reply["tokens"] == server.http.post("/tokenize", json={"prompt": "Look: \ufffd"}).json()["tokens"]
+
+
+def test_one_warning_names_the_setting_that_every_tool_call_lacks(server):
+    tools = [{"type": "function", "function": {"name": "weather"}}]
+    for _ in range(2):
+        with pytest.raises(openai.BadRequestError, match="tool choice requires"):
+            server.openai.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}], tools=tools)
+    server.wait_for_log('"auto" tool choice requires --enable-auto-tool-choice', count=2)
+    assert server.log.count("Every request with tools fails. Set TOOL_CALL_PARSER=auto") == 1
+    assert "TOOL_CALL_PARSER=auto" in cli("diagnose", stdin=server.log).stdout

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import threading
+import time
 from datetime import datetime
 
 import anthropic
@@ -231,7 +232,7 @@ def test_runpod_client(endpoint, monkeypatch):
 
 def test_smoke_command(endpoint):
     done = cli("smoke", f"{endpoint.url}/v2/local/runsync", "--key", "unused")
-    assert (done.returncode, done.stdout.count("ok ")) == (0, 6), done.stdout
+    assert (done.returncode, done.stdout.count("ok ")) == (0, 8), done.stdout
 
 
 def running(endpoint):
@@ -339,7 +340,66 @@ def test_every_line_of_the_log_is_json_and_a_jobs_line_has_its_facts(endpoint):
     assert by_job[served].items() >= {"model": "odd", "reply_id": f"cmpl-{served}", "replays": 0}.items()
     counted = (by_job[served].get("tokens_in"), by_job[served].get("tokens_out"))
     assert counted == ((4, 12) if "resume" in FEATURES_ON else (None, None))  # this stream has no usage
-    assert "temperature" in by_job[refused]["reason"]
+    assert by_job[served]["finish_reason"] == "length"
+    assert by_job[refused]["param"] == "temperature"
+    assert "temperature must be" in by_job[refused]["reason"]
+
+
+def line_of(endpoint, job_id):
+    endpoint.worker.wait_for_log(f'"job": "{job_id}"')
+    return next(json.loads(line) for line in endpoint.worker.log.splitlines() if f'"job": "{job_id}"' in line)
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"model": "Zanzibar"}, "The model … does not exist."),
+        ({"messages": None}, "messages: Field required"),
+        ({"tool_choice": "auto"}, "`tools` must be set"),
+        ({"max_tokens": 5000}, "2048"),
+    ],
+)
+def test_a_refusal_is_logged_in_vllms_words(endpoint, fields, reason):
+    assert reason in line_of(endpoint, endpoint.submit(chat(**fields)))["reason"]
+
+
+@pytest.mark.feature("usage")
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_job_that_is_cut_off_says_what_it_used(endpoint, stream):
+    prompt = " word" * 300
+    endpoint.output(completion(prompt, max_tokens=1))
+    written = endpoint.engine_gauge("generation_tokens_total")
+    job_id = endpoint.submit(completion(prompt, max_tokens=1700, ignore_eos=True, stream=stream))
+    wait_until(lambda: endpoint.engine_gauge("generation_tokens_total") > written + 1)
+    time.sleep(2.5)  # the engine reports once a second
+    endpoint.http.post(f"/cancel/{job_id}")
+
+    line = line_of(endpoint, job_id)
+    assert (line["tokens_in"], line["tokens_cached"], line["finish_reason"]) == (300, 256, "abort")
+    assert line["tokens_out"] > 1
+
+
+def test_a_length_that_anthropics_api_requires_is_cut_to_the_context(endpoint):
+    messages = [{"role": "user", "content": " word" * 2010}]
+    body = {"messages": messages, "max_tokens": 32000}
+    with anthropic.Anthropic(base_url=f"{endpoint.url}/openai", api_key="unused", timeout=120) as client:
+        with client.messages.stream(model=SMOLLM2, **body) as stream:
+            streamed = stream.get_final_message()
+        for usage in (streamed.usage, client.messages.create(model=SMOLLM2, **body).usage):
+            assert 0 < usage.output_tokens <= 2048 - 2010
+    too_long = body | {"messages": [{"role": "user", "content": " word" * 2100}]}
+    assert "2048" in endpoint.failure({"route": "/v1/messages", "body": too_long})["message"]
+    assert endpoint.failure(chat(**body))["status"] == 400
+
+
+def test_input_that_can_mean_only_one_thing_is_served(endpoint):
+    expected = endpoint.output(chat("Look: \ufffd"))["choices"]
+    cut = endpoint.http.post("/run", content=json.dumps({"input": chat("Look: \ud83d")})).json()
+    assert endpoint.wait(cut["id"])["output"][0]["choices"] == expected
+
+    nulls = dict.fromkeys(["n", "logprobs", "echo", "stream", "tools", "min_tokens", "skip_special_tokens"])
+    assert endpoint.output(chat("Look: \ufffd", **nulls))["choices"] == expected
+    assert endpoint.output(chat("Look: \ufffd", documents=[{"image_url": "no image"}]))["choices"] == expected
 
 
 def test_metrics_come_through_the_queue_with_vllms_own(endpoint):
@@ -358,10 +418,11 @@ def test_the_guide_to_a_file_of_prompts_goes_on_where_it_stopped(endpoint, tmp_p
     (tmp_path / "answers.jsonl").write_text('{"id": "done", "answer": "earlier"}\n{"id": "cut", "ans')
     (text,) = guide("prompts-file")
 
-    run_example(text.replace('"max_tokens": 200', '"max_tokens": 4'), endpoint.url, cwd=tmp_path)
+    run_example(text.replace("MAX_TOKENS = 2000", "MAX_TOKENS = 4"), endpoint.url, cwd=tmp_path)
     earlier, *later = map(json.loads, (tmp_path / "answers.jsonl").read_text().splitlines())
     assert earlier == {"id": "done", "answer": "earlier"}
-    assert sorted(map(list, map(dict.keys, later))) == [["id", "answer"], ["id", "error"]]
+    assert sorted(map(list, map(dict.keys, later))) == [["id", "answer", "is_cut_off"], ["id", "error"]]
+    assert [row["is_cut_off"] for row in later if "answer" in row] == [True]
 
 
 def test_one_model_by_its_name(endpoint):

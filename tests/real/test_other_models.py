@@ -24,6 +24,8 @@ def test_embeddings():
         assert list(endpoint.chunks(job_id)) == []
         as_bytes = {"route": "/v1/embeddings", "body": {"input": "a", "encoding_format": "bytes"}}
         assert "base64" in endpoint.failure(as_bytes)["fix"]
+        unset = {"route": "/v1/embeddings", "body": {"input": "a", "encoding_format": None}}
+        assert len(endpoint.output(unset)["data"][0]["embedding"]) == 384
         assert endpoint.failure(chat())["code"] == "invalid_request"
 
         assert len(endpoint.output({"route": "/pooling", "body": {"input": "a"}})["data"][0]["data"]) == 384

@@ -19,7 +19,8 @@ CUDA_FEATURES = [
     "kv_size",
     "fused_norm",
     "guards",
+    "usage",
     "pacing",
     "resume",
 ]
-CPU_FEATURES = ["evidence", "fork", "cpu_start", "early_setup", "guards", "pacing", "resume"]
+CPU_FEATURES = ["evidence", "fork", "cpu_start", "early_setup", "guards", "usage", "pacing", "resume"]

@@ -45,6 +45,7 @@ class Deployed:
         self.interfere = None  # an aiohttp middleware, while a test wants the job API to misbehave
         self.pinged_ids = set()
         self.open_polls = 0
+        self.workers_asked_for = set()
 
     def attach(self, url, worker):
         self.url, self.worker = url, worker
@@ -101,6 +102,8 @@ def deployed(env, command=HANDLER):
     @web.middleware
     async def hook(request, handler):
         endpoint.pinged_ids.update(request.query.get("job_id", "").split(","))
+        if request.method == "POST" and "/openai/" in request.path:
+            endpoint.workers_asked_for.add(request.headers.get("X-Runpod-Worker-Id"))
         interfere = endpoint.interfere if request.path.startswith("/worker/") else None
         endpoint.open_polls += "/job-take" in request.path
         try:

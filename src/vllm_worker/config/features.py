@@ -15,6 +15,7 @@ FEATURES = (
     "kv_size",
     "fused_norm",
     "guards",
+    "usage",
     "pacing",
     "resume",
 )

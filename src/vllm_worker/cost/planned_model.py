@@ -68,7 +68,7 @@ def read_model(variables: Mapping[str, str], image_name: str, checkpoint_gib: fl
     """Raises Failure. If the image's tag does not say which vLLM it has, it is taken to have the one that is needed."""
     named_image = images.named_by(image_name)
     image = named_image or images.DEFAULT
-    schema = image_schema(image) if named_image else _schema_of_another_build(image, variables)
+    schema = _schema_of(image, image_name, variables)
     deployment = read_deployment(variables, schema, baked=False)
     size_bytes = int(checkpoint_gib * GIB) if checkpoint_gib else None
     parts = find_parts(_asking_for_a_parser(deployment, schema), planning_only=True, size_bytes=size_bytes)
@@ -83,7 +83,7 @@ def read_model(variables: Mapping[str, str], image_name: str, checkpoint_gib: fl
         image_note = _why_it_needs(needed, checkpoint)
         if named_image is None:
             image = needed
-            schema = _schema_of_another_build(image, variables)
+            schema = _schema_of(image, image_name, variables)
             deployment = read_deployment(variables, schema, baked=False)
         elif deployment.settings.fit_check == "enforce":
             fix = f"Pass --image {_retagged(image_name, needed)}. FIT_CHECK=warn tries this one all the same."
@@ -100,11 +100,16 @@ def cuda_for(image_name: str, otherwise: images.Image = images.DEFAULT) -> str:
     return (images.named_by(image_name) or otherwise).cuda
 
 
-def _schema_of_another_build(image: images.Image, variables: Mapping[str, str]) -> Schema:
-    """It may have either image's parsers, or those of an engine here. FIT_CHECK=warn lets it have any."""
-    schema = _installed_like(image, variables) or image_schema(image)
+def _schema_of(image: images.Image, image_name: str, variables: Mapping[str, str]) -> Schema:
+    """A build with another tag may have either image's parsers, and any architecture. FIT_CHECK=warn allows all."""
+    is_published = images.named_by(image_name) is not None
+    schema = image_schema(image) if is_published else _installed_like(image, variables) or image_schema(image)
     if worker_settings(variables).fit_check != "enforce":
-        return replace(schema, tool_parsers=frozenset(), reasoning_parsers=frozenset())
+        return replace(schema, tool_parsers=frozenset(), reasoning_parsers=frozenset(), architectures=frozenset())
+    if is_published:
+        return schema
+    if image_name:
+        schema = replace(schema, architectures=frozenset())
     newer = image_schema(images.NEXT)
     return replace(
         schema,

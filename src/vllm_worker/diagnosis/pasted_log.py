@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from vllm_worker.diagnosis import rules
@@ -11,7 +12,7 @@ from vllm_worker.diagnosis.logged_settings import settings_in
 from vllm_worker.diagnosis.remedies import CurrentSettings, Options
 from vllm_worker.diagnosis.suspects import Clues
 from vllm_worker.diagnosis.wording import failure_of, one_line, quoting
-from vllm_worker.failures import CODES, Code, Failure, invalid_request
+from vllm_worker.failures import CODES, Code, Failure, Fault, invalid_request
 from vllm_worker.logs import redact
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -59,6 +60,7 @@ _OF_ONE_REQUEST = re.compile(
     r"(ERROR|WARNING) [\d\-:. ]*\[[\w/]*(serving\w*|_parser|chat_utils|server_utils|error_response)\.py:\d+\]"
     r"|VLLMValidationError|This model's maximum context length is"
 )
+_REFUSES_TOOLS = re.compile(r"tool choice requires --enable-auto-tool-choice|Every request with tools fails")
 _LONGEST_LINE = 4000
 _MOST_CHARACTERS = 300_000  # the rules take a second for this much
 _MAY_MATTER = re.compile(r"rror|ERROR|xception|emory|ailed|illed|ault|died|CUDA|NCCL|timed? ?out|No space")
@@ -72,6 +74,29 @@ def diagnose_log(text: str, options: Options | None = None) -> Failure | None:
     if verdicts:
         code, message, fix = verdicts[-1]
         return Failure(Code(code), message, fix)
+    failure = _cause_in(text, options)
+    if failure and failure.fault is not Fault.REQUEST and not _has_healed(text):
+        return failure
+    if failure and failure.fault is not Fault.REQUEST:
+        message = f"The worker has restarted its engine, and serves again. Before that: {failure.message}"
+        fix = f"Nothing, unless it recurs. Then: {failure.remedy or failure.fix}"
+        failure = replace(failure, message=message, fix=fix, details=failure.details | {"healed": True})
+    return _lacking_parser(text) or failure
+
+
+def _has_healed(text: str) -> bool:
+    _, restarted, since = text.rpartition("Ready again after")
+    return bool(restarted) and not (_CRASH.search(since) or _FAILED_START.search(since))
+
+
+def _lacking_parser(text: str) -> Failure | None:
+    if not _REFUSES_TOOLS.search(text):
+        return None
+    message = "Every request with tools fails, as the endpoint has no parser for the model's tool calls."
+    return Failure(Code.INVALID_CONFIG, message, "Set TOOL_CALL_PARSER=auto, or name the model's parser.")
+
+
+def _cause_in(text: str, options: Options | None) -> Failure | None:
     now = settings_in(text[:_MOST_CHARACTERS]) if options is None else CurrentSettings.of(options)
     for name in set(_NAMES_THE_MODEL.findall(text[:_MOST_CHARACTERS])):
         if by_rule(name, now):  # a model's name can read like an error

@@ -159,7 +159,7 @@ class Rollout:
         if flaws or _has_unhealthy(new_workers):
             raise BrokenReleaseError(flaws[-1] if flaws else self._cause_of_crashes(new_workers))
         cause = first_cause(self._api, self._id, new_workers)
-        if cause and not cause.retryable:
+        if cause and not (cause.retryable or cause.details.get("healed")):
             raise BrokenReleaseError(cause)
         message = f"No worker of the new release has answered in {timeout_s:.0f} s. {progress(workers)}"
         fix = "Run the command again to go on waiting, or raise --timeout."

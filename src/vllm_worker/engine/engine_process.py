@@ -50,6 +50,7 @@ class EngineProcess:
         self.output = LogReader("setup" if server.imported else "imports", censor)
         self.down = asyncio.Event()
         self.has_served = False  # from then on, a request's words can be in its errors
+        self.usage_listeners: dict[int, Callable[[protocol.Used], None]] = {}  # by the number of a request
         self._listening = asyncio.Event()
         self._exited = asyncio.Event()
         self._gone = asyncio.Event()
@@ -215,6 +216,8 @@ class EngineProcess:
                 self._segments |= stall.shared_segments(self._server.pid)
                 self.output.enter("server")
                 self._listening.set()
+            case protocol.Used(number) if number in self.usage_listeners:
+                self.usage_listeners[number](message)
             case protocol.Raised(error):
                 self._errors.append(cast(causes.Raised, error))
                 self._go_down()  # vLLM waits for minutes on a failed rank that is not the one that answers

@@ -1,6 +1,6 @@
 """Keeps requests and replies out of the warnings and errors of an engine that serves.
 
-vLLM puts them into exceptions and into the arguments of its messages. So a message is kept only as far as it stands in
+vLLM puts them into exceptions and into the arguments of its messages. So a message is kept only where it stands in
 the source code at the place that it names. Frames, the types of exceptions and errors of the system are kept whole.
 """
 
@@ -21,7 +21,10 @@ _OF_PYTHON = re.compile(
 )
 _BEFORE_THE_MESSAGE = re.compile(r"[ |]*([\w.]{0,80}(Error|Exception|Interrupt|Exit|Group)(: |$))?")
 _OF_THE_SYSTEM = re.compile(r"CUDA (error|out of|driver)|NCCL |cuBLAS|cuDNN|Triton Error|\[enforce fail at alloc")
+_SEE_NO_REQUEST = ("jit_monitor.py",)  # and at INFO, vLLM logs content only if the operator asks for it
 _LINES_AROUND = 12
+_SHORTEST_LATER_RUN = 3  # of words; after a value, fewer may be the value's own
+_MAX_WORDS = 100
 _HIDDEN = "…"
 
 Place = tuple[str, int]  # a file, and a line in it
@@ -41,7 +44,7 @@ class Censor:
         record = _RECORD.match(line)
         if record:
             self._is_in_bare_error = False
-            if record["level"] == "INFO":  # there, vLLM logs content only if the operator asks for it
+            if record["level"] == "INFO" or Path(record["file"]).name in _SEE_NO_REQUEST:
                 return line
             places = [(file, int(record["line"])) for file in self._files_by_name[Path(record["file"]).name]]
             return self._censored(record[0], line[record.end() :], places)
@@ -70,13 +73,15 @@ class Censor:
         self._awaits_a_type = self._awaits_a_type and not type_name
         message = text.removeprefix(lead)
         sources = [_source_at(*place) for place in (*places, self._frame) if place]
-        kept = message if _OF_THE_SYSTEM.match(message) else _beginning_in(sources, message)
+        kept = message if _OF_THE_SYSTEM.match(message) else _as_far_as_in(sources, message)
 
         had_hidden_a_line = self._has_hidden_a_line
         self._has_hidden_a_line = not (kept or lead.strip())
-        return (
-            None if had_hidden_a_line and self._has_hidden_a_line else prefix + lead + (kept or _HIDDEN * bool(message))
-        )
+        if had_hidden_a_line and self._has_hidden_a_line:
+            return None
+        if message and not kept:
+            return prefix + lead + _HIDDEN
+        return prefix + lead + kept
 
     @functools.cached_property
     def _files_by_name(self) -> dict[str, list[str]]:
@@ -101,11 +106,27 @@ def _source_at(file: str, line: int) -> str:
     return " ".join((source + re.sub(r'"\s+f?"', "", source)).split())
 
 
-def _beginning_in(sources: list[str], message: str) -> str:
-    words = message.split()
+def _as_far_as_in(sources: list[str], message: str) -> str:
+    """Keeps each run of words that a source has. Returns an empty text if there is none."""
+    words = message.split()[:_MAX_WORDS]
+    kept: list[str] = []
+    start = 0
+    while start < len(words):
+        count = _run_length(sources, words[start:])
+        if count == len(message.split()):
+            return message
+        if count >= (_SHORTEST_LATER_RUN if start else 2):
+            kept += words[start : start + count]
+            start += count
+            continue
+        if kept[-1:] != [_HIDDEN]:
+            kept.append(_HIDDEN)
+        start += 1
+    return "" if kept == [_HIDDEN] else " ".join(kept)
+
+
+def _run_length(sources: list[str], words: list[str]) -> int:
     count = 0
     while count < len(words) and any(" ".join(words[: count + 1]) in source for source in sources):
         count += 1
-    if count == len(words):
-        return message
-    return " ".join([*words[:count], _HIDDEN]) if count > 1 else ""
+    return count

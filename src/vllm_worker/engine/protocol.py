@@ -36,7 +36,10 @@ DIVERGED = f"{PREFIX}diverged"
 PROMPT_TOKENS = "prompt_tokens"
 RESUME_TOKEN_IDS = f"{PREFIX}resume_token_ids"  # in `extra_args`: the end of the prompt that is really the reply so far
 
-HEADERS = (OWN_HEADER, JOIN_HEADER, BATCH_HEADER, ENVELOPE_HEADER)  # no caller may send them
+# The feature `usage`. A request with a number in this header is reported on under that number.
+USAGE_HEADER = "x-usage-number"
+
+HEADERS = (OWN_HEADER, JOIN_HEADER, BATCH_HEADER, ENVELOPE_HEADER, USAGE_HEADER)  # no caller may send them
 
 # vLLM logs an exception with these words only when the engine is going down.
 FATAL_MESSAGES = (
@@ -108,6 +111,16 @@ class Facts:
 
 
 @dataclass(frozen=True)
+class Used:
+    """The tokens of one request so far."""
+
+    number: int
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True)
 class Raised:
     """An exception has ended one of the engine's processes, or is about to."""
 
@@ -129,7 +142,7 @@ class Gone:
     """No process of the engine is left."""
 
 
-Message = Imported | Forked | SteppedAside | Facts | Raised | CoreDied | Exited | Gone
+Message = Imported | Forked | SteppedAside | Facts | Used | Raised | CoreDied | Exited | Gone
 _BY_NAME = {kind.__name__: kind for kind in get_args(Message)}
 
 

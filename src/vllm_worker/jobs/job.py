@@ -8,7 +8,8 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_worker.failures import Failure
+from vllm_worker.engine.protocol import Used
+from vllm_worker.failures import Failure, Fault
 from vllm_worker.jobs.calls import Body, Call, Headers
 from vllm_worker.jobs.continuation import Continuation
 from vllm_worker.jobs.memory import Share
@@ -39,7 +40,7 @@ class Job(Ticket):
 
     # From its preparation.
     body: Body | None = None  # as vLLM gets it
-    has_default_length: bool = False
+    has_default_length: bool = False  # or one that is only a bound, and may be cut to the context
     warnings: list[str] = field(default_factory=list)
 
     # From its runs.
@@ -49,6 +50,9 @@ class Job(Ticket):
     first_token_s: float | None = None
     tokens: int = 0
     prompt_tokens: int = 0
+    is_stream_counted: bool = False  # by its tape, or by the usage that it asked for
+    cached_tokens: int | None = None
+    finish_reason: str | None = None
     replays: int = 0
     model: str | None = None  # or the adapter; only a name that was served
     reply_id: str | None = None
@@ -64,6 +68,13 @@ class Job(Ticket):
     def can_go_on(self) -> bool:
         return not self.has_passed_on and (self.continuation is None or self.continuation.is_possible)
 
+    def note_usage(self, used: Used) -> None:
+        """After a crash, the engine takes a stream's reply so far for a part of its prompt."""
+        if not (self.replays and self.first_token_s):
+            self.prompt_tokens = used.prompt_tokens
+            self.cached_tokens = used.cached_tokens
+            self.tokens = max(self.tokens, used.output_tokens)
+
     def worker_report(self) -> dict[str, Any]:
         """Returns `worker` of its result."""
         worker_id = os.environ.get("RUNPOD_POD_ID") or socket.gethostname()
@@ -72,18 +83,25 @@ class Job(Ticket):
 
     def log_end(self, outcome: str, failure: Failure | None) -> None:
         """Never logs its content."""
+        was_cut_off = outcome != "completed" and (self.prompt_tokens or self.first_token_s)
         facts = {
             "route": self.call.route,
             "reply_id": self.reply_id,
             "model": self.model,
             "tokens_in": self.prompt_tokens,
+            "tokens_cached": self.cached_tokens,
             "tokens_out": self.tokens,
+            "finish_reason": self.finish_reason or ("abort" if was_cut_off else None),
             "replays": self.replays,
             **self._milliseconds(),
-            "reason": failure.loggable_reason if failure else None,
+            "param": failure.param[:80] if failure and failure.param else None,
+            "reason": failure.reason_without(self.call.body) if failure else None,
         }
-        if self.first_token_s and not self.prompt_tokens:  # a stream that was not counted
-            del facts["tokens_in"], facts["tokens_out"]
+        was_refused = failure is not None and failure.fault is Fault.REQUEST
+        if self.admitted_s and not (self.prompt_tokens or was_refused):  # what it used is not known
+            del facts["tokens_in"]
+        if "tokens_in" not in facts or (self.first_token_s and not self.is_stream_counted):
+            del facts["tokens_out"]
         facts = {name: value for name, value in facts.items() if value is not None}
         log_outcome(self.id, outcome, " ".join(f"{name}={value!r}" for name, value in facts.items()), facts)
 

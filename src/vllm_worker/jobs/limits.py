@@ -29,6 +29,7 @@ _HOLD_TOKEN_IDS = {"prompt", "input", "tokens", "query", "items", "token_ids", "
 _HOLD_SCHEMAS = {"tools", "response_format", "structured_outputs", "text", "output_config", "guided_json"}
 _HOLD_MEDIA = ("url", "data", "image_url")
 _ARE_OBJECTS = ("messages", "tools")
+_ESCAPES = re.compile(rb"(?i)\\(?:\\|ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|(?P<half>ud[89a-f][\da-f]{2}))")
 _IS_A_NUMBER = re.compile(r"temperature|top_p|min_p|\w+_penalty")
 
 
@@ -38,6 +39,13 @@ def check_raw(content: bytes, most_bytes: int = 0) -> None:
     brackets = content.count(b"{") + content.count(b"[")
     if brackets > most_bytes // _BYTES_PER_BRACKET or content.count(b",") > most_bytes // _BYTES_PER_COMMA:
         raise _past_a_limit("The request has too many parts.", "MAX_REQUEST_BYTES")
+
+
+def with_whole_characters(content: bytes) -> bytes:
+    """Puts U+FFFD for each half of a surrogate pair that stands alone in JSON, as where an agent has cut a text."""
+    if b"\\ud" not in content and b"\\uD" not in content:
+        return content
+    return _ESCAPES.sub(lambda found: rb"\ufffd" if found["half"] else found[0], content)
 
 
 def check_limits(body: Body, settings: Settings, *, input_is_batch: bool) -> int:
@@ -50,7 +58,7 @@ def check_limits(body: Body, settings: Settings, *, input_is_batch: bool) -> int
     try:
         size_bytes = len(orjson.dumps(body))
     except TypeError:
-        message = "The request holds a lone surrogate, or an integer of more than 64 bits."
+        message = "The request holds bytes that are not UTF-8, or an integer of more than 64 bits."
         raise invalid_request(message, "Send valid Unicode and smaller numbers.") from None
     if size_bytes > settings.max_request_bytes:
         raise too_large(settings)

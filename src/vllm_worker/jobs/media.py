@@ -53,7 +53,8 @@ class _Slot:
 async def inline_media(
     body: Body, deployment: Deployment, aside: Aside = nullcontext, memory: Share | None = None
 ) -> None:
-    slots = list(_slots(body))
+    # A chat's documents are data for its template. Those of a reranker may be images.
+    slots = list(_slots(body | {"documents": None} if "messages" in body else body))
     await _fill([slot for slot in slots if slot.key != "data"], deployment, aside, memory)
 
     texts = [slot.holder[slot.key] for slot in slots if slot.kind != "audio"]

@@ -16,6 +16,8 @@ from vllm_worker.jobs.media import inline_audio, inline_media
 from vllm_worker.model.adapter_weights import ready_in_place
 
 _STORE = "VLLM_ENABLE_RESPONSES_API_STORE"
+# For any other field, null can mean only that it is not set, yet vLLM refuses it for some.
+_NULL_HAS_A_MEANING = ("max_tokens", "tool_choice", "store")
 TOOLS_UNSEEN = "The model has not seen the tools: its chat template ignores them. CUSTOM_CHAT_TEMPLATE can change that."
 
 
@@ -33,9 +35,9 @@ async def prepare(job: Job, engine: Engine) -> None:
         job.memory.add(size_bytes)
     if call.metadata:
         check_limits({"metadata": call.metadata}, settings, input_is_batch=False)
-    body = dict(call.body)
     if call.opened:
-        return await _prepare_opened(job, body, engine)
+        return await _prepare_opened(job, dict(call.body), engine)
+    body = {key: value for key, value in call.body.items() if value is not None or key in _NULL_HAS_A_MEANING}
     if body.get("encoding_format") in ("bytes", "bytes_only") and job.pass_on is None:
         message = "Raw bytes cannot be returned: a job's result is JSON."
         raise invalid_request(message, "Set encoding_format to base64, which holds the same bytes.", "encoding_format")
@@ -58,6 +60,8 @@ async def prepare(job: Job, engine: Engine) -> None:
     has_length = body.get("max_tokens") is not None or body.get("max_completion_tokens") is not None
     if default_length and not has_length and call.route in (routes.CHAT, routes.COMPLETIONS):
         body["max_tokens"] = default_length
+        job.has_default_length = True
+    if call.route == routes.MESSAGES:  # that API requires a length, so clients send the most that they can take
         job.has_default_length = True
     if body.get("tools") and body.get("tool_choice") != "none" and not engine.takes_tools:
         job.warnings.append(TOOLS_UNSEEN)

@@ -13,6 +13,7 @@ from multidict import CIMultiDict
 
 from vllm_worker.engine.client import broken_off, no_answer
 from vllm_worker.engine.engine import Engine
+from vllm_worker.engine.protocol import USAGE_HEADER
 from vllm_worker.failures import Code, Failure, quoted
 from vllm_worker.jobs import replies, routes, speech, sse
 from vllm_worker.jobs.calls import Body, printable
@@ -31,6 +32,7 @@ async def attempt(job: Job, engine: Engine) -> Any:
     job.admitted_s = job.admitted_s or time.monotonic()
     job.gpu = engine.gpu
     job.features = engine.facts.features
+    engine.process.usage_listeners[job.number] = job.note_usage
     try:
         try:
             return await _ask(job, engine)
@@ -38,10 +40,12 @@ async def attempt(job: Job, engine: Engine) -> Any:
             # A length that the caller did not ask for must not get a long prompt refused.
             if not (job.has_default_length and replies.is_about_length(refusal) and job.first_token_s is None):
                 raise await _with_the_input_at_fault(refusal, job, engine) from None
-        await _shorten_default_length(job, engine)
+        await _shorten_length(job, engine)
         return await _ask(job, engine)
     except (aiohttp.ClientError, ValueError) as error:
         raise broken_off(error) from error
+    finally:
+        del engine.process.usage_listeners[job.number]
 
 
 async def _ask(job: Job, engine: Engine) -> Any:
@@ -65,7 +69,7 @@ async def _ask(job: Job, engine: Engine) -> Any:
         raise error
     if call.route in routes.AUDIO and speech.lacks_word_times(call.body or {}, reply):
         job.warnings.append(speech.NO_WORD_TIMES)
-    _count_tokens(job, reply)
+    _note_end(job, reply)
     _note_beginning(job, reply)
     if call.route in routes.AUDIO:
         return speech.in_format(call.body or {}, reply)
@@ -85,6 +89,8 @@ def _request(job: Job, engine: Engine) -> AbstractAsyncContextManager[aiohttp.Cl
         content = call.opened.content if job.body is None else orjson.dumps(job.body)
         return engine.client.forward(call.opened.method, f"{call.route}?{call.opened.query}", content, headers)
 
+    if "usage" in job.features:
+        headers[USAGE_HEADER] = str(job.number)
     envelope = None
     if call.stream:
         continuation = _continuation_on(engine, job)
@@ -169,8 +175,9 @@ async def _send(job: Job, events: list[Event], continuation: Continuation) -> No
         _note_beginning(job, events[0].data)
     job.tokens = continuation.token_count or job.tokens
     job.prompt_tokens = continuation.prompt_tokens or job.prompt_tokens
-    for event in events[-2:]:
-        _count_tokens(job, event.data)
+    job.is_stream_counted = job.is_stream_counted or bool(continuation.token_count)
+    for event in events[-3:]:  # the finish, the usage and [DONE]
+        _note_end(job, event.data)
     await job.send(events)
 
 
@@ -186,21 +193,37 @@ def _note_beginning(job: Job, first: Any) -> None:
         job.model = job.body["model"]
 
 
-def _count_tokens(job: Job, reply: Any) -> None:
-    usage = reply.get("response", reply).get("usage") if isinstance(reply, dict) else None
+def _note_end(job: Job, reply: Any) -> None:
+    """Takes a reply, or one of the last events of a stream, in the form of any of the APIs."""
+    inner = reply.get("response", reply) if isinstance(reply, dict) else None
+    if not isinstance(inner, dict):
+        return
+    job.finish_reason = replies.finish_reason(inner) or job.finish_reason
+    usage = inner.get("usage")
     if isinstance(usage, dict):
+        job.is_stream_counted = True
         job.tokens = usage.get("completion_tokens") or usage.get("output_tokens") or job.tokens
         job.prompt_tokens = usage.get("prompt_tokens") or usage.get("input_tokens") or job.prompt_tokens
 
 
-async def _shorten_default_length(job: Job, engine: Engine) -> None:
+async def _shorten_length(job: Job, engine: Engine) -> None:
+    """Gives the reply what is left of the context."""
     assert job.body is not None
     job.has_default_length = False
     if job.call.route == routes.CHAT:
-        del job.body["max_tokens"]  # vLLM then takes what is left of the context
+        del job.body["max_tokens"]  # vLLM then does it
         return
-    lengths = [await _token_count(engine, job.body["model"], prompt) for prompt in as_batch(job.body.get("prompt"))]
-    job.body["max_tokens"] = max(1, engine.facts.max_model_len - max(lengths))
+    if job.call.route == routes.MESSAGES:
+        prompt_tokens = await _count_of_messages(engine, job.body)
+    else:
+        prompts = as_batch(job.body.get("prompt"))
+        prompt_tokens = max([await _token_count(engine, job.body["model"], prompt) for prompt in prompts])
+    job.body["max_tokens"] = max(1, engine.facts.max_model_len - prompt_tokens)
+
+
+async def _count_of_messages(engine: Engine, body: Body) -> int:
+    async with engine.client.request(routes.COUNT_TOKENS, body | {"stream": False}) as response:
+        return int(orjson.loads(await response.read()).get("input_tokens", engine.facts.max_model_len))
 
 
 async def _with_the_input_at_fault(refusal: Failure, job: Job, engine: Engine) -> Failure:

@@ -16,13 +16,22 @@ _VALIDATION_ERROR = re.compile(
 _NOT_A_FIELD = re.compile(r"^body\.|\.[A-Z]\w+")  # pydantic names each class of a union that it tried
 _FORMATS_WITH_A_GRAMMAR = ("json_schema", "json_object", "structural_tag")
 _CHOICES_THAT_FORCE_A_TOOL = ("required", "any", "function", "tool")  # OpenAI's and Anthropic's
-_FIXES = (
+# These refusals meet every request of a kind: vLLM's words, the kind, and the setting that is lacking.
+_LACKING_SETTINGS = (
     (
         "chat template is no longer allowed",
+        "chat request",
         "The model has no chat template. Set CUSTOM_CHAT_TEMPLATE, or send a prompt.",
     ),
-    ("--enable-auto-tool-choice", "Set TOOL_CALL_PARSER=auto on the endpoint, or name the model's parser."),
-    ("--tool-call-parser", "Set TOOL_CALL_PARSER on the endpoint."),
+    (
+        "--enable-auto-tool-choice",
+        "request with tools",
+        "Set TOOL_CALL_PARSER=auto on the endpoint, or name the model's parser.",
+    ),
+    ("--tool-call-parser", "request that forces a tool", "Set TOOL_CALL_PARSER on the endpoint."),
+)
+_FIXES = (
+    *((words, fix) for words, _, fix in _LACKING_SETTINGS),
     ("VLLM_MAX_IMAGE_PIXELS", "Scale it down, or raise MAX_REQUEST_PIXELS on the endpoint."),
     ("VLLM_MAX_AUDIO", "Send shorter audio, or raise the variable that the message names on the endpoint."),
     ("does not exist", "Leave out model, or use a name that /v1/models lists."),
@@ -58,6 +67,22 @@ def grammar_field(body: dict[str, Any]) -> str | None:
 
 def _part(value: Any, key: str) -> Any:
     return value.get(key) if isinstance(value, dict) else None
+
+
+def warning_about_a_setting(refusal: Failure) -> str | None:
+    """Goes by the fix, which no caller can have written."""
+    return next((f"Every {kind} fails. {fix}" for _, kind, fix in _LACKING_SETTINGS if refusal.fix == fix), None)
+
+
+def finish_reason(reply: dict[str, Any]) -> str | None:
+    """Returns that of the last choice to have one, Anthropic's stop reason, or a response's status."""
+    for choice in reversed(reply.get("choices") or ()):
+        if choice.get("finish_reason"):
+            return str(choice["finish_reason"])
+    if reply.get("object") == "response" and reply.get("status") != "in_progress":
+        return str(_part(reply.get("incomplete_details"), "reason") or reply.get("status"))
+    stop_reason = reply.get("stop_reason") or _part(reply.get("delta"), "stop_reason")
+    return str(stop_reason) if stop_reason else None
 
 
 def is_about_length(refusal: Failure) -> bool:

@@ -9,6 +9,7 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
+COUNT_TOKENS = "/v1/messages/count_tokens"
 TOKENIZE = "/tokenize"
 MODELS = "/v1/models"
 METRICS = "/metrics"
@@ -24,7 +25,7 @@ METHODS = {
     **dict.fromkeys(AUDIO, "POST"),
     BATCH: "POST",
     INVOCATIONS: "POST",
-    "/v1/messages/count_tokens": "POST",
+    COUNT_TOKENS: "POST",
     "/v1/embeddings": "POST",
     "/v2/embed": "POST",
     "/classify": "POST",
@@ -47,7 +48,7 @@ METHODS = {
 }
 RESUMABLE = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 STREAMING = (*RESUMABLE, *AUDIO, INVOCATIONS)
-TOKENIZING = (TOKENIZE, "/v1/messages/count_tokens")
+TOKENIZING = (TOKENIZE, COUNT_TOKENS)
 WITHOUT_THE_MODEL = (*TOKENIZING, "/detokenize")
 _LONGEST_ROUTE = 500
 # RunPod's gateway puts /v1 before every route, and people leave it out of the others.

@@ -16,7 +16,7 @@ from vllm_worker.jobs import relay, replies
 from vllm_worker.jobs.continuation import DivergedError
 from vllm_worker.jobs.job import Job, log_outcome
 from vllm_worker.jobs.preparation import prepare
-from vllm_worker.logs import log_bug
+from vllm_worker.logs import log_bug, warn_once
 from vllm_worker.supervision import blame
 from vllm_worker.supervision.gate import Ticket
 from vllm_worker.supervision.supervisor import Supervisor
@@ -44,6 +44,9 @@ class Runner:
             return reply
         except Exception as error:
             failure = as_failure(error)
+            warning = replies.warning_about_a_setting(failure)
+            if warning:
+                warn_once(warning, warning)
             raise failure from None
         finally:
             outcome = failure.code if failure else outcome

@@ -9,7 +9,7 @@ from aiohttp import web
 from python_multipart.multipart import Field, File, MultipartState
 
 from vllm_worker.failures import Failure, invalid_request
-from vllm_worker.jobs.limits import check_raw
+from vllm_worker.jobs.limits import check_raw, with_whole_characters
 
 _RETRY_AFTER_S = 5
 
@@ -50,7 +50,7 @@ def parse_body(content: bytes, request: web.Request, most_bytes: int = 0) -> dic
         return parse_form(content, request.headers["Content-Type"])
     check_raw(content, most_bytes)
     try:
-        body = orjson.loads(content.removeprefix(b"\xef\xbb\xbf"))
+        body = orjson.loads(with_whole_characters(content.removeprefix(b"\xef\xbb\xbf")))
     except orjson.JSONDecodeError as error:
         message = f"The body is not valid JSON: {error.msg} at {error.pos}."
         raise invalid_request(message, "Send a JSON object.") from None

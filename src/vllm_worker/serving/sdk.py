@@ -20,6 +20,7 @@ import aiohttp
 import cpuinfo
 
 from vllm_worker import lifetime
+from vllm_worker.jobs.limits import with_whole_characters
 from vllm_worker.logs import log
 
 # Its fitness checks would allocate on every GPU beside vLLM and call a public address; the preflight checks the host.
@@ -62,7 +63,7 @@ def _log(logger: Any, message: object, message_level: str = "INFO", job_id: str 
 
 def parse_jobs(content: bytes) -> list[Any]:
     """Parses leniently: what is wrong with one job's input must fail that job, and not lose its batch."""
-    text = content.decode(errors="surrogateescape")
+    text = with_whole_characters(content).decode(errors="surrogateescape")
     try:
         jobs = json.loads(text, strict=False)
     except ValueError:

@@ -121,7 +121,10 @@ class Scheduler(scheduler.Scheduler):
 
 
 class Script(AdapterLogitsProcessor):
-    """Makes a model say what SCRIPT_FILE lists, a reply for each request: no model that runs here calls tools."""
+    """Makes a model say what SCRIPT_FILE has, as no model that runs here calls tools.
+
+    A list has a reply for each request in turn. An object has each reply under a text that the prompt must hold.
+    """
 
     def __init__(self, *args):
         super().__init__(*args)
@@ -134,10 +137,18 @@ class Script(AdapterLogitsProcessor):
         file = Path(os.environ["SCRIPT_FILE"])
         if not (file.exists() and (replies := json.loads(file.read_text()))):
             return None
-        file.write_text(json.dumps(replies[1:]))
-        token_ids = [*self._tokenizer.encode(replies[0], add_special_tokens=False), self._tokenizer.eos_token_id]
+        if isinstance(replies, list):
+            file.write_text(json.dumps(replies[1:]))
+            replies = {"": replies[0]}
+        token_ids = []
 
-        def say(output_ids, logits):
+        def say(prompt_ids, output_ids, logits):
+            if not token_ids:
+                prompt = self._tokenizer.decode(prompt_ids)
+                reply = next(reply for cue, reply in replies.items() if cue in prompt)
+                token_ids.extend(
+                    [*self._tokenizer.encode(reply, add_special_tokens=False), self._tokenizer.eos_token_id]
+                )
             logits[token_ids[min(len(output_ids), len(token_ids) - 1)]] += 1e4
             return logits
 
