@@ -106,10 +106,14 @@ lock: .venv/installed
 	$(UV) pip compile --quiet --no-header --no-annotate --universal --python-version 3.11 --group dev -c builder/requirements.txt -o builder/requirements-dev.txt
 
 # The clients and the agent frameworks pin much, so each group gets an environment of its own. This needs npm.
+# Coding agents call their makers, so they run in a namespace with no other network.
+CODING_AGENTS := @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5
+ONLY_LOOPBACK := unshare --user --map-root-user --net sh -c 'ip link set lo up && exec "$$0" "$$@"'
 test-clients: setup
 	$(UV) venv --allow-existing --python $(BIN)/python .venv-clients
 	$(UV) pip install --python .venv-clients/bin/python --group clients
 	$(UV) venv --allow-existing --python $(BIN)/python .venv-agents
 	$(UV) pip install --python .venv-agents/bin/python --group agents
-	npm install --prefix .venv-agents --no-audit --no-fund --ignore-scripts ai @ai-sdk/openai zod
-	$(BIN)/pytest -o addopts=--import-mode=importlib tests/clients
+	npm install --prefix .venv-agents --no-audit --no-fund --ignore-scripts ai @ai-sdk/openai zod $(CODING_AGENTS)
+	$(BIN)/pytest -o addopts=--import-mode=importlib tests/clients --ignore tests/clients/test_coding_agents.py
+	$(ONLY_LOOPBACK) $(BIN)/pytest -o addopts=--import-mode=importlib tests/clients/test_coding_agents.py

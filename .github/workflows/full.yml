@@ -35,6 +35,9 @@ jobs:
             3.14
             3.12
             3.11
+      - name: Allow a network namespace for the coding agents
+        if: matrix.target == 'test-clients'
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - if: ${{ !matrix.as_root }}
         run: make "$TARGET"
       - if: matrix.as_root
