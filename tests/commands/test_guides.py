@@ -1,14 +1,16 @@
 """The guides' commands, run as they stand against the stand-in for RunPod's API."""
 
 import copy
+import json
 import shlex
 
 import pytest
 
+from benchmarks.families import FP8_IN_BLOCKS
 from tests.support import ROOT
 from tests.support.hub import COMMIT, Repo
 from tests.support.manual import blocks
-from tests.support.models import llama, repo_files, safetensors_header
+from tests.support.models import QWEN3_30B_A3B, llama, repo_files, safetensors_header
 from vllm_worker.endpoint import file as endpoint_file
 
 QWEN3_8B = llama(36, 4096, 12288, 32, 8, 151936, 40960)
@@ -67,3 +69,17 @@ def test_the_manuals_file_and_its_keys(api, command, tmp_path):
 
     page = (ROOT / "docs/deploying.md").read_text()
     assert [key for key in (*endpoint_file._SINGLE, *endpoint_file._LISTED) if f"`{key}`" not in page] == []
+
+
+def test_the_coders_endpoint(hub, command):
+    line = blocks("docs/guides/coding-agents.md", "console")[0].replace("\\\n", "")
+    _, *words = shlex.split(line.replace("IMAGE", "example/worker:v0.4.0"))
+    template = {"chat_template": "{{ tools }}<tool_call><function=f><parameter=p></parameter></function></tool_call>"}
+    header, size = safetensors_header({"model.weight": ("F8_E4M3", [30_500_000_000])})
+    config = QWEN3_30B_A3B | {"max_position_embeddings": 262144, "quantization_config": FP8_IN_BLOCKS}
+    files = repo_files(config, **{"model.safetensors": header, "tokenizer_config.json": json.dumps(template).encode()})
+    hub.repos[words[1]] = Repo(files, sizes={"model.safetensors": len(header) + size})
+
+    made = json.loads(command(*words, "--dry-run").out)
+    assert made["env"].items() >= {"TOOL_CALL_PARSER": "qwen3_coder", "MAX_MODEL_LEN": "131072"}.items()
+    assert (made["workers"]["max"], made["workers"]["idleTimeout"]) == (1, 300)
