@@ -54,9 +54,8 @@ def home():
 
 def claude_code(home, url):
     (exports,) = blocks(GUIDE, "sh")
-    command = (
-        f"{exports.replace(GUIDES_URL, url)}\nclaude --allowedTools Read --output-format json --print '{QUESTION}'"
-    )
+    command = exports.replace(GUIDES_URL, url)
+    command += f"claude --allowedTools Read --output-format json --print '{QUESTION}'"
     return command, {"name": "Read", "arguments": {"file_path": f"{home}/note.txt"}}
 
 

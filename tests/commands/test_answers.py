@@ -137,6 +137,11 @@ def test_by_default_it_is_one_screen(hub, command, thinker, flags):
     )
 
 
+def test_a_slice_is_not_named_for_a_worker_of_several_gpus(command, thinker):
+    cards, settings = command("fit", thinker, "--gpus", "2").said.split("In RunPod's console")
+    assert ("MIG" in cards, "MIG" in settings) == (False, True)
+
+
 def repo_of(config, dtype, values, base=None):
     header, size = safetensors_header({"model.weight": (dtype, [values])})
     files = repo_files(config, **{"model.safetensors": header})

@@ -86,7 +86,7 @@ def _context(recommendation: Recommendation) -> Iterator[str]:
 
 def _cards(recommendation: Recommendation) -> str:
     def of(offer: Offer) -> str:
-        names = ", ".join(card.name for card in offer.pool.cards)
+        names = ", ".join(card.name for card in offer.pool.cards if offer.count == 1 or not card.is_slice)
         stock = ", none free just now" if offer.pool.is_sold_out else ""
         return f"{names} (${offer.pool.usd_per_hour(offer.count):.2f} an hour{stock})"
 
