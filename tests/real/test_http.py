@@ -190,4 +190,4 @@ def test_one_warning_names_the_setting_that_every_tool_call_lacks(server):
             server.openai.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}], tools=tools)
     server.wait_for_log('"auto" tool choice requires --enable-auto-tool-choice', count=2)
     assert server.log.count("Every request with tools fails. Set TOOL_CALL_PARSER=auto") == 1
-    assert "TOOL_CALL_PARSER=auto" in cli("diagnose", stdin=server.log).stdout
+    assert "TOOL_CALL_PARSER=auto" in cli("diagnose", "-", stdin=server.log).stdout
