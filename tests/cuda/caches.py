@@ -15,6 +15,7 @@ from vllm_worker.units import GIB
 
 CACHE_BYTES = 60 * GIB
 CONTEXTS = (640, 8192, 32768, 131072)
+DTYPES = ("auto", "fp8")
 TOLERANCE = 0.05
 
 
@@ -27,14 +28,14 @@ class Case(advice.Case):
         return {"arguments": self.arguments, "kv_bytes": CACHE_BYTES, "contexts": self.contexts}
 
 
-def cases_of(folder, card, schema):
+def cases_of(folder, card, schema, dtypes=DTYPES):
     """Yields the model on the fewest GPUs that hold it, with its own cache and with an FP8 one."""
     pool = find_pool(card)
     setup = advice.setup_of(folder, pool.hardware(), schema)
     fewest = setup.on(pool.hardware(plan_on_pool(setup, pool).count))
     limit = setup.metadata.checkpoint.context_limit or CONTEXTS[0]
     contexts = sorted({min(context, limit) for context in CONTEXTS})
-    for dtype in ("auto", "fp8"):
+    for dtype in dtypes:
         plan = make_plan(fewest.with_options({"kv_cache_dtype": dtype, "max_model_len": contexts[-1]}))
         if plan.knows_cache and plan.budget.kv_layout.caches:
             name = f"{folder.name} on {fewest.hardware.count} x {card}, KV_CACHE_DTYPE={dtype}"

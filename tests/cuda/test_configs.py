@@ -125,12 +125,19 @@ def test_what_fit_advises_gets_through_vllms_set_up(on_gpu, schema, tmp_path, ca
 
 
 @pytest.mark.parametrize(
-    "card", ["H100", *(pytest.param(card, marks=pytest.mark.thorough) for card in ("B200", "L40S"))]
+    ("card", "kinds", "dtypes"),
+    [
+        ("H100", ["gated-delta", "latent", "sparse", "compressed", "sliding"], ["auto"]),
+        pytest.param("H100", KINDS, caches.DTYPES, marks=pytest.mark.thorough),
+        pytest.param("B200", KINDS, caches.DTYPES, marks=pytest.mark.thorough),
+        pytest.param("L40S", sorted(KINDS.keys() - {"sparse"}), caches.DTYPES, marks=pytest.mark.thorough),  # no kernel
+    ],
+    ids=["a sample", "H100", "B200", "L40S"],
 )
-def test_each_kind_of_cache_holds_the_tokens_that_vllm_finds(on_gpu, schema, tmp_path, card):
-    kinds = {name: config for name, config in KINDS.items() if card != "L40S" or name != "sparse"}  # Ada has no kernel
-    folders = [advice.folder_for(config, name, tmp_path) for name, config in kinds.items()]
-    cases = [case for folder in folders for case in caches.cases_of(folder, card, schema)]
+def test_each_kind_of_cache_holds_the_tokens_that_vllm_finds(on_gpu, schema, tmp_path, card, kinds, dtypes):
+    folders = [advice.folder_for(KINDS[name], name, tmp_path) for name in kinds]
+    cases = [case for folder in folders for case in caches.cases_of(folder, card, schema, dtypes)]
+    assert len(cases) == len(kinds) * len(dtypes)
     results = advice.set_up(cases, card, on_gpu)
-    assert (len(cases), [result["error"] for result in results if "error" in result]) == (2 * len(kinds), [])
+    assert [result["error"] for result in results if "error" in result] == []
     assert [miss for case, result in zip(cases, results, strict=True) for miss in caches.misses(case, result)] == []

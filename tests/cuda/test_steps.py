@@ -31,6 +31,7 @@ def test_the_fused_norm_gives_vllms_numbers_in_tritons_interpreter_and_notices_i
     assert (found["worst"] <= 1.01, found["calls"] > 0, found["with_a_flaw"]) == (True, True, "WrongNumbersError")
 
 
+@pytest.mark.thorough
 def test_the_table_has_what_the_benchmark_measures_and_the_graphs_break_around_attention(engine_python, tmp_path):
     """The rig imports vLLM as the fork server does, before it knows that the graphs are to be breakable."""
     with contextlib.closing(steps.Rig(engine_python, "Ada", tmp_path, verbose=True)) as rig:
@@ -42,6 +43,7 @@ def test_the_table_has_what_the_benchmark_measures_and_the_graphs_break_around_a
     assert row["needs_fused_norm"]
 
 
+@pytest.mark.thorough
 def test_if_the_fused_norm_differs_on_the_card_it_goes_and_the_start_compiles(on_gpu, entrypoint, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(null_gpu.NO_MACHINE_CODE.read_text() + WITH_A_NORM_THAT_DIFFERS)
     env = families.QWEN35.write(tmp_path / "model", layers=4) | {"HOME": str(tmp_path), "PYTHONPATH": str(tmp_path)}

@@ -95,7 +95,13 @@ def test_a_feature_whose_target_is_renamed_warns_once_and_the_worker_serves(one_
         assert "The start failed" not in endpoint.worker.log
 
 
-@pytest.mark.parametrize(("name", "features"), [*in_turn(ON_CUDA | {"available_kv_cache_memory_bytes": ["kv_size"]})])
+@pytest.mark.parametrize(
+    ("name", "features"),
+    [
+        pytest.param(name, features, id=name, marks=[pytest.mark.thorough] * (name != "GemmaRMSNorm"))
+        for name, features in (ON_CUDA | {"available_kv_cache_memory_bytes": ["kv_size"]}).items()
+    ],
+)
 def test_the_same_on_the_cuda_build(one_layer, tmp_path, name, features):
     env = one_layer | renamed(ENGINE, tmp_path, name) | null_gpu.build(ENGINE, tmp_path) | {"ENFORCE_EAGER": "true"}
     with deployed(env) as endpoint:

@@ -49,6 +49,7 @@ def test_the_plan_agrees_with_torchs_allocations(on_gpu, entrypoint, smollm2_fol
     assert planned == pytest.approx(measured, abs=1)
 
 
+@pytest.mark.thorough
 def test_every_recipe_of_a_kernel_builds(image):
     command = image.root / "opt/worker/bin/vllm-worker"
     built = run(command, "build-kernels", "--architectures", "89", "--vocabularies", "49152", env=image.env)

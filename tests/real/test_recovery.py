@@ -116,6 +116,7 @@ def test_streams_go_on_though_another_process_holds_the_dead_engines_sockets(end
         assert_same(events, whole)
 
 
+@thorough_on_plain
 def test_a_scheduler_that_turns_and_admits_nothing_is_a_hang(endpoint):
     endpoint.output(completion())
     downs = endpoint.worker.log.count("The engine is down")
@@ -285,6 +286,7 @@ def test_a_poison_job_fails_alone_and_its_words_do_not_steer_the_diagnosis(endpo
     assert endpoint.worker.log.count("The engine is down") == downs
 
 
+@thorough_on_plain
 def test_a_long_prefill_and_a_paused_container_are_no_hang(endpoint):
     endpoint.output(completion())
     downs = endpoint.worker.log.count("The engine is down")
