@@ -1,4 +1,4 @@
-"""What each feature buys of a start, or of the rate of streams.
+"""What each feature buys of a start, or of the rate of jobs.
 
 The machine's speed drifts by more than most effects. So each start without a feature lies between two with it, and is
 compared with their mean. A row that changes nothing shows the noise that is left.
@@ -67,22 +67,23 @@ async def cpu_starts(args, scratch):
     return await extra_seconds(start, args.changes or ["-cpu_start"], args.rounds)
 
 
-async def stream_rates(scratch, turns):
+async def job_rates(scratch, turns, change, measure):
     """Both workers stay up and take turns."""
     model = rig.one_layer_model(scratch / "small")
     rates = defaultdict(list)
     async with contextlib.AsyncExitStack() as stack:
         workers = {}
-        for features in ("all", "-pacing"):
+        for features in ("all", change):
             worker = compare.worker(rig.OUR_WORKER, model | {"ENGINE_FEATURES": features}, verbose=False)
             workers[features] = await stack.enter_async_context(worker)
         for _ in range(turns):
             for features, worker in workers.items():
-                rates[features].append(await compare.streams(worker))
+                rates[features].append(await measure(worker))
     return rates
 
 
 STARTS = {"cuda": cuda_starts, "volume": starts_on_a_volume, "cpu": cpu_starts}
+RATES = {"streams": ("-pacing", compare.streams), "short_jobs": ("-usage", compare.short_jobs)}
 
 
 async def main(args, scratch):
@@ -92,16 +93,17 @@ async def main(args, scratch):
             print(f"{name}: with all features, a start takes {rig.spread(extra_s.pop(None))} s")
             for change, values in extra_s.items():
                 print(f"| `{change}` | {rig.spread(values)} |")
-    if "streams" in args.only:
-        for features, rates in (await stream_rates(scratch, args.turns)).items():
-            print(f"{features}: {rig.spread(rates)} streams of 128 tokens a second")
+    for name, (change, measure) in RATES.items():
+        if name in args.only:
+            for features, rates in (await job_rates(scratch, args.turns, change, measure)).items():
+                print(f"{features}: {rig.spread(rates)} {name} a second")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=(*STARTS, "streams"), default=(*STARTS, "streams"))
+    parser.add_argument("--only", nargs="+", choices=(*STARTS, *RATES), default=(*STARTS, *RATES))
     parser.add_argument("--change", dest="changes", action="append", help="ENGINE_FEATURES, as in --change=-guards")
     parser.add_argument("--rounds", type=int, default=3, help="of the starts")
-    parser.add_argument("--turns", type=int, default=8, help="of the streams")
+    parser.add_argument("--turns", type=int, default=8, help="of the rates")
     with tempfile.TemporaryDirectory() as folder:
         uvloop.run(main(parser.parse_args(), Path(folder)))
