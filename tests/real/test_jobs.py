@@ -355,7 +355,7 @@ def line_of(endpoint, job_id):
     [
         ({"model": "Zanzibar"}, "The model … does not exist."),
         ({"messages": None}, "messages: Field required"),
-        ({"tool_choice": "auto"}, "`tools` must be set"),
+        ({"top_p": 7}, "top_p must be in"),
         ({"max_tokens": 5000}, "2048"),
     ],
 )

@@ -28,8 +28,10 @@ except ImportError:  # from vLLM 0.35 on
         def apply(self, logits, step):
             for row, slot in enumerate(step.idx_mapping_np):
                 if process := self._by_slot.get(slot):
-                    generated = int(step.pos[row]) + 1 - self._requests.prompt_len_np[slot]
-                    logits[row] = process(range(generated), logits[row])
+                    prompt_tokens = self._requests.prompt_len_np[slot]
+                    generated = int(step.pos[row]) + 1 - prompt_tokens
+                    prompt_ids = self._requests.all_token_ids[slot, :prompt_tokens]
+                    logits[row] = process(prompt_ids, range(generated), logits[row])
             return logits
 
 
@@ -44,7 +46,7 @@ def fault_of_the_host():
     return file.read_text() if file.is_file() else ""
 
 
-def fail_at_the_twentieth_token(output_ids, logits):
+def fail_at_the_twentieth_token(prompt_ids, output_ids, logits):
     if len(output_ids) >= 20:
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
     return logits
@@ -87,7 +89,7 @@ class Faults(AdapterLogitsProcessor):
         ):
             return None
 
-        def misbehave(output_ids, logits):
+        def misbehave(prompt_ids, output_ids, logits):
             once = Path(asked["once"]) if "once" in asked else None
             if len(output_ids) < asked.get("after", 0) or (once and once.exists()):
                 return logits
@@ -146,9 +148,8 @@ class Script(AdapterLogitsProcessor):
             if not token_ids:
                 prompt = self._tokenizer.decode(prompt_ids)
                 reply = next(reply for cue, reply in replies.items() if cue in prompt)
-                token_ids.extend(
-                    [*self._tokenizer.encode(reply, add_special_tokens=False), self._tokenizer.eos_token_id]
-                )
+                token_ids.extend(self._tokenizer.encode(reply, add_special_tokens=False))
+                token_ids.append(self._tokenizer.eos_token_id)
             logits[token_ids[min(len(output_ids), len(token_ids) - 1)]] += 1e4
             return logits
 
