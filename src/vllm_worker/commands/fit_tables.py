@@ -46,7 +46,7 @@ def _cells(offer: Offer) -> dict[str, str]:
         "$/month": f"{month.usd:,.0f}" if month else "",
         " holds": _figure(offer.requests_held, ",") if speed and not offer.traffic else "",
         "  first\ntoken": duration(speed.first_token_ms / 1000) if speed else "",
-        "tokens/s\na user": f"{1000 / speed.token_ms:.0f}" if speed else "",
+        "tokens/s\na user": f"{speed.user_tokens_per_s:.0f}" if speed else "",
         "inputs/s": _figure(offer.inputs_per_s, ",.1f"),
         "$/M\ntokens": "" if offer.traffic else usd_per_million or _figure(offer.usd_per_million_input_tokens, ".3f"),
         "start": f"{month.start_s:.0f} s" if month else "",

@@ -110,7 +110,7 @@ def _in_brief(label: str, offer: Offer) -> RenderableType:
     elif offer.usd_per_hour:
         figures.append(f"${offer.usd_per_hour:.2f} an hour")
     if offer.speed:
-        figures.append(f"{1000 / offer.speed.token_ms:.0f} tokens/s")
+        figures.append(f"{offer.speed.user_tokens_per_s:.0f} tokens/s")
     if offer.context:
         figures.append(f"context {offer.context:,}")
     return Padding.indent(f"{label}: {', '.join(figures)}", 2)

@@ -46,7 +46,7 @@ def summary(offer: Offer, name: str | None = None) -> str:
     elif offer.usd_per_hour:
         parts.append(f"${offer.usd_per_hour:.2f} an hour while busy")
     if offer.speed:
-        parts.append(f"about {1000 / offer.speed.token_ms:.0f} tokens/s for a user")
+        parts.append(f"about {offer.speed.user_tokens_per_s:.0f} tokens/s for a user")
     return f"{', '.join(parts)}."
 
 
@@ -106,7 +106,7 @@ def estimate_lines(offer: Offer) -> Iterator[str]:
     speed = offer.speed
     if not speed:
         return
-    rate = 1000 / speed.token_ms
+    rate = speed.user_tokens_per_s
     usd = None if offer.traffic else offer.usd_per_million_output_tokens  # it takes the workers to be always busy
     price = f"; ${usd:.2f} a million" if usd else ""
     spread = f"{rate / RANGE_FACTOR:.0f} to {rate * RANGE_FACTOR:.0f}"

@@ -32,6 +32,6 @@ def expected_speed(reported: Mapping[str, str], load: Load) -> str:
     speed = estimate_speed(setup, make_plan(setup), load)
     if speed is None:
         return "fit has no estimate for this model"
-    tokens_per_s = 1000 / speed.token_ms
+    tokens_per_s = speed.user_tokens_per_s
     spread = f"{tokens_per_s / RANGE_FACTOR:.0f} to {tokens_per_s * RANGE_FACTOR:.0f}"
     return f"fit estimates {tokens_per_s:.0f} ({spread}), without speculation"

@@ -122,7 +122,7 @@ class Offer:
         speed = self.speed
         if speed is None:
             return self.input_ms is None or self._request_s(self.share.users) <= longest_wait_s
-        return 1000 / speed.token_ms >= self.load.least_tokens_per_s and speed.first_token_ms <= 1000 * longest_wait_s
+        return speed.user_tokens_per_s >= self.load.least_tokens_per_s and speed.first_token_ms <= 1000 * longest_wait_s
 
     @property
     def serves(self) -> bool:
@@ -135,7 +135,7 @@ class Offer:
         if speed is None or self.load.least_tokens_per_s:
             return self.serves
         begins_soon = speed.first_token_ms <= 1000 * (self.load.max_first_token_s or READING_FIRST_TOKEN_S)
-        return self.serves and begins_soon and round(1000 / speed.token_ms) >= READING_TOKENS_PER_S
+        return self.serves and begins_soon and round(speed.user_tokens_per_s) >= READING_TOKENS_PER_S
 
     @cached_property
     def deployed(self) -> bill.Deployed:

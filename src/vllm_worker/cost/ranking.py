@@ -79,7 +79,7 @@ def _simplicity(offer: Offer) -> tuple[float, ...]:
 def _miss(offer: Offer) -> tuple[float, ...]:
     speed = offer.speed
     if offer.holds_load and speed:
-        is_quick = 1000 / speed.token_ms >= offer.load.least_tokens_per_s
+        is_quick = speed.user_tokens_per_s >= offer.load.least_tokens_per_s
         return (0, speed.first_token_ms) if is_quick else (1, speed.token_ms)
     verdict = ("fits", "tight", "no_fit").index(offer.plan.verdict)
     rate = offer.output_tokens_per_s or offer.inputs_per_s or 0

@@ -44,6 +44,10 @@ class Speed:
     output_tokens_per_s: float
     queue_ms: float
 
+    @property
+    def user_tokens_per_s(self) -> float:
+        return 1000 / self.token_ms
+
 
 @dataclass(frozen=True)
 class Constants:

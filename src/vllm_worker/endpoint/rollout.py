@@ -16,7 +16,7 @@ from vllm_worker.endpoint.planned import INIT_TIMEOUT
 from vllm_worker.endpoint.samples import Sample
 from vllm_worker.endpoint.settings import Json
 from vllm_worker.endpoint.smoke import smoke
-from vllm_worker.endpoint.workers import THROTTLED, first_cause, of_this_release
+from vllm_worker.endpoint.workers import THROTTLED, are_all_throttled, first_cause, has_unhealthy, of_this_release
 from vllm_worker.failures import CODES, Code, Failure, quoted
 from vllm_worker.jobs import routes
 from vllm_worker.startup.time_limit import DEFAULT_LIMIT_S
@@ -156,7 +156,7 @@ class Rollout:
             self._raise_if_hopeless(of_this_release(workers))
             time.sleep(_POLL_S)
         new_workers = of_this_release(workers)
-        if flaws or _has_unhealthy(new_workers):
+        if flaws or has_unhealthy(new_workers):
             raise BrokenReleaseError(flaws[-1] if flaws else self._cause_of_crashes(new_workers))
         cause = first_cause(self._api, self._id, new_workers)
         if cause and not (cause.retryable or cause.details.get("healed")):
@@ -184,7 +184,7 @@ class Rollout:
             self._states = states
             self._states_since_s = self._elapsed_s
         is_stuck = self._elapsed_s - self._states_since_s > _MAX_STUCK_S
-        if is_stuck and states == {"THROTTLED"}:
+        if is_stuck and are_all_throttled(workers):
             raise THROTTLED
         if is_stuck and states - {"THROTTLED"} == {"UNHEALTHY"}:
             raise BrokenReleaseError(self._cause_of_crashes(workers))
@@ -236,10 +236,6 @@ class Rollout:
             self._has_quoted_a_pause = True
             return {}
         return reply if isinstance(reply, dict) else {}
-
-
-def _has_unhealthy(workers: list[Json]) -> bool:
-    return any(worker["status"] == "UNHEALTHY" for worker in workers)
 
 
 def _answer(worker: str | None, reply: object) -> Answer | None:

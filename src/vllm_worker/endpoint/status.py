@@ -11,7 +11,7 @@ from vllm_worker.endpoint.api import RunPodApi
 from vllm_worker.endpoint.client import CheckError
 from vllm_worker.endpoint.live import LiveEndpoint
 from vllm_worker.endpoint.settings import Json
-from vllm_worker.endpoint.workers import first_cause, of_this_release, paused
+from vllm_worker.endpoint.workers import first_cause, has_unhealthy, of_this_release, paused
 from vllm_worker.failures import Code, Failure, Fault
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ def _problem_of(api: RunPodApi, live: LiveEndpoint, workers: list[Json]) -> Fail
     cause = first_cause(api, live.id, sickest_first[:_MAX_LOGS_READ])
     if cause and cause.fault is not Fault.REQUEST and not cause.details.get("healed"):
         return cause
-    if any(worker["status"] == "UNHEALTHY" for worker in workers):
+    if has_unhealthy(workers):
         message = "A worker is unhealthy, and its log shows no known cause."
         return Failure(Code.INTERNAL_ERROR, message, f"To go back, run: vllm-worker rollback {live.endpoint.name}")
     return None

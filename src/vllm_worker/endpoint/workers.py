@@ -55,6 +55,10 @@ def are_all_throttled(workers: list[Json]) -> bool:
     return {worker["status"] for worker in workers} == {"THROTTLED"}
 
 
+def has_unhealthy(workers: list[Json]) -> bool:
+    return any(worker["status"] == "UNHEALTHY" for worker in workers)
+
+
 def failed_pull(log: str) -> Failure | None:
     for pattern, message, fix in _PULLS:
         if re.search(pattern, log, re.MULTILINE):

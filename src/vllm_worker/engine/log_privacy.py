@@ -108,12 +108,13 @@ def _source_at(file: str, line: int) -> str:
 
 def _as_far_as_in(sources: list[str], message: str) -> str:
     """Keeps each run of words that a source has. Returns an empty text if there is none."""
-    words = message.split()[:_MAX_WORDS]
+    all_words = message.split()
+    words = all_words[:_MAX_WORDS]
     kept: list[str] = []
     start = 0
     while start < len(words):
         count = _run_length(sources, words[start:])
-        if count == len(message.split()):
+        if count == len(all_words):
             return message
         if count >= (_SHORTEST_LATER_RUN if start else 2):
             kept += words[start : start + count]

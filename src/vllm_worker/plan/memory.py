@@ -93,7 +93,7 @@ def estimate(metadata: Metadata, options: Options, hardware: Hardware, *, sized_
         weight_bytes += _weight_bytes(draft, precision(draft, {"dtype": chosen.dtype}, hardware), {})
     weight_bytes *= parallel.share_of_weights(shape.expert_parameters / shape.parameters if shape else 0)
     offloaded = _offloaded_bytes(weight_bytes, shape, options)
-    layout = _kv_layout(metadata, options, hardware, chosen)
+    layout = _kv_layout(metadata, options, hardware, chosen, batch)
     asked_context = options.get("max_model_len", 0)
     context = asked_context if asked_context > 0 else checkpoint.context_limit or 0
     activation_bytes = _activation_bytes(shape, batch, chosen, options, tensor, context) if shape else GIB
@@ -115,12 +115,12 @@ def estimate(metadata: Metadata, options: Options, hardware: Hardware, *, sized_
     )
 
 
-def _kv_layout(metadata: Metadata, options: Options, hardware: Hardware, chosen: Precision) -> KvLayout:
+def _kv_layout(metadata: Metadata, options: Options, hardware: Hardware, chosen: Precision, batch: Batch) -> KvLayout:
     shape = metadata.checkpoint.shape
     caches = shape.caches if shape else ()
     parallel = Parallel.of(options)
     on_gpu = hardware.device == "cuda"
-    step_tokens = batch_limits(options, hardware).tokens
+    step_tokens = batch.tokens
     block_tokens = 16 if on_gpu else 128
     if text_config(metadata.checkpoint.config).get("use_bidirectional_attention") == "vision":  # as in Gemma 4
         has_long_blocks = hardware.capability == 10.0 or (hardware.capability == 9.0 and chosen.kv_value_bytes == 1)
