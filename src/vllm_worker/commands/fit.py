@@ -6,7 +6,6 @@ from argparse import Namespace
 
 from vllm_worker.commands import fit_json, fit_text, flags
 from vllm_worker.commands.screen import show
-from vllm_worker.compat import FitResult as Result  # noqa: F401
 from vllm_worker.cost.answer import answer_of
 from vllm_worker.cost.planned_model import PlannedModel, read_model
 from vllm_worker.cost.planner import Planner

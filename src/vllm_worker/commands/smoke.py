@@ -6,7 +6,7 @@ from argparse import Namespace
 from vllm_worker.config.values import unquote
 from vllm_worker.endpoint import live
 from vllm_worker.endpoint.api import RefusalError, RunPodApi
-from vllm_worker.endpoint.client import CheckError, EndpointClient, base_url, is_an_id, names_a_host  # noqa: F401
+from vllm_worker.endpoint.client import EndpointClient, base_url, is_an_id, names_a_host
 from vllm_worker.endpoint.smoke import smoke
 from vllm_worker.endpoint.workers import paused
 from vllm_worker.logs import keep_secret

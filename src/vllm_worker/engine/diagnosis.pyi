@@ -1,1 +1,0 @@
-from vllm_worker.diagnosis.pasted_log import diagnose_log as diagnose_log

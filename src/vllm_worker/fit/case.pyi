@@ -1,3 +1,0 @@
-from vllm_worker.plan.setup import Setup
-
-Case = Setup

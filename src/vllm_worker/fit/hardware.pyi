@@ -1,1 +1,0 @@
-from vllm_worker.plan.hardware import *  # noqa: F403
