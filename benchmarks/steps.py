@@ -28,11 +28,11 @@ from vllm_worker.config.features import FEATURES
 from vllm_worker.config.flags import to_arguments
 from vllm_worker.engine import protocol
 from vllm_worker.engine.installation import LAUNCHER, Installation, engine_environment
+from vllm_worker.fit import start_mode, variants
+from vllm_worker.fit.case import Case
+from vllm_worker.fit.hardware import find_hardware
+from vllm_worker.fit.verdict import make_plan
 from vllm_worker.model.parts import find_parts
-from vllm_worker.plan import start_mode, variants
-from vllm_worker.plan.hardware import find_hardware
-from vllm_worker.plan.setup import Setup
-from vllm_worker.plan.verdict import make_plan
 
 CARDS = {"Ampere": "A40", "Ada": "L40S", "Hopper": "H100"}
 _GRAPH_SIZES = [1, 64]  # only those that are measured
@@ -110,15 +110,15 @@ class Rig:
     def compare(self, variables):
         """Returns None if either does not start on the null GPU."""
         deployment = read_deployment(variables | {"START_MODE": "fast"}, self.schema, baked=False)
-        setup = Setup.of(deployment, find_parts(deployment, planning_only=True).metadata, self._hardware, self.schema)
-        options = make_plan(setup).options | _SMALL_AND_QUICK | _RUNS_ON_THE_NULL_GPU
+        case = Case.of(deployment, find_parts(deployment, planning_only=True).metadata, self._hardware, self.schema)
+        options = make_plan(case).options | _SMALL_AND_QUICK | _RUNS_ON_THE_NULL_GPU
         options["model"] = variables["MODEL_NAME"]
-        sizes = start_mode.sizes_config(_GRAPH_SIZES, setup, options)
+        sizes = start_mode.sizes_config(_GRAPH_SIZES, case, options)
 
         fast_options = options | {"compilation_config": options.get("compilation_config", {}) | sizes}
         fast = self._measure(fast_options, FEATURES, {protocol.BREAKABLE_GRAPHS_VARIABLE: "1"})
         plain = fast and self._measure(options | {"compilation_config": sizes}, (), {})
-        return plain and Comparison(variants.variant_of(setup), fast, plain)
+        return plain and Comparison(variants.variant_of(case), fast, plain)
 
     def _measure(self, options, features, env):
         result = self._scratch / "result.json"

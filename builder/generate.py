@@ -8,12 +8,12 @@ from typing import Any, Literal, get_args, get_origin
 
 from vllm_worker.config import images
 from vllm_worker.config.settings import Settings
+from vllm_worker.fit.advice import cheapest_pool
+from vllm_worker.fit.case import Case
+from vllm_worker.fit.hardware import POOLS
 from vllm_worker.model.checkpoint import read_checkpoint
 from vllm_worker.model.parts import Metadata
 from vllm_worker.model.source import Folder
-from vllm_worker.plan.advice import cheapest_pool
-from vllm_worker.plan.hardware import POOLS
-from vllm_worker.plan.setup import Setup
 from vllm_worker.units import GIB
 
 ROOT = Path(__file__).parents[1]
@@ -101,7 +101,7 @@ def _cheapest_pool_id(preset: dict[str, Any]) -> str:
         (Path(folder) / "config.json").write_text(json.dumps(preset["config"]))
         source = Folder.scan(Path(folder), preset["model"])
         checkpoint = read_checkpoint(source, [], source, {}, int(preset["checkpoint_gib"] * GIB))
-    best = cheapest_pool(Setup(Metadata(checkpoint), {}, POOLS[0].hardware()), counts=(1,))
+    best = cheapest_pool(Case(Metadata(checkpoint), {}, POOLS[0].hardware()), counts=(1,))
     assert best, f"{preset['model']} fits no pool"
     return best.pool.id
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks import families
-from tests.support.models import LLAMA31_8B, llama, setup_for
+from tests.support.models import LLAMA31_8B, case_for, llama
 from vllm_worker.cost import bill
-from vllm_worker.plan.hardware import find_hardware
+from vllm_worker.fit.hardware import find_hardware
 
 QWEN3_8B_GB = 16.4
 QWEN3_32B = llama(64, 5120, 25600, 64, 8, 151936, 40960) | {"head_dim": 128}
@@ -144,8 +144,8 @@ def test_a_start_counts_the_warm_up_of_the_models_family(tmp_path):
     """On plain vLLM, others saw 507 s for Qwen3.6-35B-A3B on an H100, and 81 s for Qwen3-8B on a 4090."""
 
     def start_s(family, card, model_gb):
-        setup = setup_for(tmp_path, family.config(40), 1, find_hardware(card, 1))
-        return bill.start_s(model_gb, "hub", compiles=True, warm_up_s=bill.warm_up_s(setup))
+        case = case_for(tmp_path, family.config(40), 1, find_hardware(card, 1))
+        return bill.start_s(model_gb, "hub", compiles=True, warm_up_s=bill.warm_up_s(case))
 
     assert 507 / bill.START_RANGE_FACTOR < start_s(families.QWEN35_EXPERTS, "H100", 70) < 507
     assert 81 < start_s(families.QWEN3, "4090", QWEN3_8B_GB) < 81 * bill.START_RANGE_FACTOR

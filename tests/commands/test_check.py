@@ -15,10 +15,10 @@ from vllm_worker.config import images
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.endpoint.settings import from_api
 from vllm_worker.endpoint.variables import for_planning
+from vllm_worker.fit.case import Case
+from vllm_worker.fit.hardware import POOLS, empty_cards
+from vllm_worker.fit.verdict import make_plan
 from vllm_worker.model.parts import find_parts
-from vllm_worker.plan.hardware import POOLS, empty_cards
-from vllm_worker.plan.setup import Setup
-from vllm_worker.plan.verdict import make_plan
 
 UPDATE = ("deploy", "--name", "prod", "--yes")
 QWEN3_32B = llama(64, 5120, 25600, 64, 8, 151936, 40960) | {"head_dim": 128}
@@ -200,4 +200,4 @@ def assert_a_worker_would_start(endpoint, installed_schema):
     cards = [card for pool in POOLS if pool.id in gpu["pools"] for card in pool.cards]
     for card in (card for card in cards if card.runpod_id not in gpu.get("excludedTypes", ())):
         hardware = empty_cards(card, 1 if card.is_slice else gpu["count"])
-        assert make_plan(Setup.of(deployment, metadata, hardware, installed_schema)).failure is None, card.name
+        assert make_plan(Case.of(deployment, metadata, hardware, installed_schema)).failure is None, card.name

@@ -9,7 +9,7 @@ import subprocess
 import yaml
 
 from tests.support import ROOT
-from vllm_worker.config import legacy
+from vllm_worker.config import worker_vllm
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.flags import is_reserved, to_arguments
 from vllm_worker.engine.installation import Installation, engine_environment
@@ -72,7 +72,7 @@ def as_yaml(values, flags, chance):
 
 
 def command_lines(schema, folder, chance):
-    ours = RESOLVED | {name.lower() for name in (*legacy.FALLBACKS, *legacy.IGNORED)}
+    ours = RESOLVED | {name.lower() for name in (*worker_vllm.FALLBACKS, *worker_vllm.IGNORED)}
     usable = {name: flag for name, flag in schema.flags.items() if not is_reserved(name) and name not in ours}
     names = [name for name, flag in usable.items() if value_for(name, flag, chance) is not None]
     assert len(names) > 190

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.strategies import json_values, text_of
-from vllm_worker.config import legacy
+from vllm_worker.config import worker_vllm
 from vllm_worker.config.deployment import read_deployment, worker_settings
 from vllm_worker.config.flags import is_reserved, to_arguments
 from vllm_worker.config.schema import WITHOUT_ENGINE
@@ -167,7 +167,7 @@ def test_a_near_miss_gets_a_hint(read, name):
 def test_every_flag_of_the_installed_vllm_is_a_variable(read, schema):
     shorthands = {"spec_method", "spec_model", "spec_tokens"}  # they become part of SPECULATIVE_CONFIG
     samples = {"switch": "1", "bool": "1", "int": "1", "float": "0.5", "json": "{}"}
-    ours = {name.lower() for name in (*VARIABLES, *legacy.FALLBACKS, *legacy.IGNORED, "TOKENIZER_REVISION")}
+    ours = {name.lower() for name in (*VARIABLES, *worker_vllm.FALLBACKS, *worker_vllm.IGNORED, "TOKENIZER_REVISION")}
     env = {
         name.upper(): next(iter(flag.choices), samples.get(flag.kind, "x"))
         for name, flag in schema.flags.items()
@@ -237,7 +237,7 @@ def test_a_baked_model_wins_and_drops_the_pin_of_another(read, tmp_path):
     assert (deployment.served_names, deployment.model.revision) == (["org/baked"], None)
 
 
-NAMES = sorted({*VARIABLES, *legacy.FALLBACKS, *legacy.TRANSLATED, *map(str.upper, WITHOUT_ENGINE.flags)})
+NAMES = sorted({*VARIABLES, *worker_vllm.FALLBACKS, *worker_vllm.TRANSLATED, *map(str.upper, WITHOUT_ENGINE.flags)})
 VALUES = text_of("--seed", "--model", " ", "=", ",", "'", "{", "[", "{{", "1", "-", "1e999", "org/m", ":", "/", "~")
 
 

@@ -4,22 +4,22 @@ import json
 
 import pytest
 
-from tests.support.models import LLAMA3_70B, LLAMA31_8B, QWEN3_30B_A3B, setup_for
+from tests.support.models import LLAMA3_70B, LLAMA31_8B, QWEN3_30B_A3B, case_for
 from tests.support.processes import cli
 from vllm_worker.cost.alternatives import draft_head_hint
 from vllm_worker.cost.offer import Offer
 from vllm_worker.cost.ranking import best_of, best_on, narrowings
 from vllm_worker.cost.speed import Load, estimate_speed
-from vllm_worker.plan.hardware import CARDS, POOLS, find_hardware, find_pool, pools_in_catalogue
-from vllm_worker.plan.verdict import make_plan
+from vllm_worker.fit.hardware import CARDS, POOLS, find_hardware, find_pool, pools_in_catalogue
+from vllm_worker.fit.verdict import make_plan
 from vllm_worker.units import GIB
 
 
 @pytest.fixture
 def speed(tmp_path):
     def speed(load, gpu="H100", count=1, config=LLAMA31_8B, size_gib=15, **env):
-        setup = setup_for(tmp_path, config, size_gib, find_hardware(gpu, count), **env)
-        return estimate_speed(setup, make_plan(setup), load)
+        case = case_for(tmp_path, config, size_gib, find_hardware(gpu, count), **env)
+        return estimate_speed(case, make_plan(case), load)
 
     return speed
 
@@ -27,8 +27,8 @@ def speed(tmp_path):
 @pytest.fixture
 def best(tmp_path):
     def best(load, config=LLAMA31_8B, size_gib=15, pools=POOLS):
-        setup = setup_for(tmp_path, config, size_gib, POOLS[0].hardware())
-        one = Offer(setup, make_plan(setup), POOLS[0], load)
+        case = case_for(tmp_path, config, size_gib, POOLS[0].hardware())
+        one = Offer(case, make_plan(case), POOLS[0], load)
         return best_of(best_on(narrowings(pool), one) for pool in pools)
 
     return best

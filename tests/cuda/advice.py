@@ -18,12 +18,12 @@ from tests.support import ROOT
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.flags import as_variables, to_arguments
 from vllm_worker.engine.installation import Installation, engine_environment
+from vllm_worker.fit.advice import plan_on_pool
+from vllm_worker.fit.case import Case
+from vllm_worker.fit.engine_checks import has_a_draft_head
+from vllm_worker.fit.hardware import find_pool
+from vllm_worker.fit.verdict import Plan, make_plan
 from vllm_worker.model.parts import find_parts
-from vllm_worker.plan.advice import plan_on_pool
-from vllm_worker.plan.engine_checks import has_a_draft_head
-from vllm_worker.plan.hardware import find_pool
-from vllm_worker.plan.setup import Setup
-from vllm_worker.plan.verdict import Plan, make_plan
 from vllm_worker.units import MIB
 
 GENERATIONS = ("A40", "L40S", "H100", "B200", "RTX PRO 6000")
@@ -31,7 +31,7 @@ DRAFT_HEAD = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 
 
 
 @dataclass
-class Case:
+class Sample:
     name: str
     plan: Plan
     arguments: list
@@ -43,7 +43,7 @@ class Case:
 
 def setup_of(folder, hardware, schema):
     deployment = read_deployment({"MODEL_NAME": str(folder)}, schema)
-    return Setup.of(deployment, find_parts(deployment, planning_only=True).metadata, hardware, schema)
+    return Case.of(deployment, find_parts(deployment, planning_only=True).metadata, hardware, schema)
 
 
 def arguments_of(plan, folder, schema):
@@ -54,18 +54,18 @@ def arguments_of(plan, folder, schema):
 def cases_of(folder, card, schema):
     """Yields the recommendation, the widest split, and each change that `fit` may advise, where it says `fits`."""
     pool = find_pool(card)
-    setup = setup_of(folder, pool.hardware(), schema)
-    fewest = setup.on(pool.hardware(plan_on_pool(setup, pool).count))
+    case = setup_of(folder, pool.hardware(), schema)
+    fewest = case.on(pool.hardware(plan_on_pool(case, pool).count))
     changes = [{}, {"kv_cache_dtype": "fp8"}]
-    changes += [] if setup.metadata.checkpoint.quantization else [{"quantization": "fp8"}]
-    changes += [DRAFT_HEAD] if has_a_draft_head(setup) else []
+    changes += [] if case.metadata.checkpoint.quantization else [{"quantization": "fp8"}]
+    changes += [DRAFT_HEAD] if has_a_draft_head(case) else []
     setups = [fewest.with_options(change) for change in changes]
-    setups += [setup.on(pool.hardware(8))] if fewest.hardware.count < 8 else []
+    setups += [case.on(pool.hardware(8))] if fewest.hardware.count < 8 else []
     for each in setups:
         plan = make_plan(each)
         if plan.verdict == "fits":
             name = f"{folder.name} on {each.hardware.count} x {card} {as_variables(each.options)}"
-            yield Case(name.strip(), plan, arguments_of(plan, folder, schema))
+            yield Sample(name.strip(), plan, arguments_of(plan, folder, schema))
 
 
 def set_up(cases, card, on_gpu):

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.cuda import advice
-from vllm_worker.plan.advice import plan_on_pool
-from vllm_worker.plan.hardware import find_pool
-from vllm_worker.plan.verdict import make_plan
+from vllm_worker.fit.advice import plan_on_pool
+from vllm_worker.fit.hardware import find_pool
+from vllm_worker.fit.verdict import make_plan
 from vllm_worker.units import GIB
 
 CACHE_BYTES = 60 * GIB
@@ -20,7 +20,7 @@ TOLERANCE = 0.05
 
 
 @dataclass
-class Case(advice.Case):
+class Sample(advice.Sample):
     contexts: list
 
     @property
@@ -31,15 +31,15 @@ class Case(advice.Case):
 def cases_of(folder, card, schema, dtypes=DTYPES):
     """Yields the model on the fewest GPUs that hold it, with its own cache and with an FP8 one."""
     pool = find_pool(card)
-    setup = advice.setup_of(folder, pool.hardware(), schema)
-    fewest = setup.on(pool.hardware(plan_on_pool(setup, pool).count))
-    limit = setup.metadata.checkpoint.context_limit or CONTEXTS[0]
+    case = advice.setup_of(folder, pool.hardware(), schema)
+    fewest = case.on(pool.hardware(plan_on_pool(case, pool).count))
+    limit = case.metadata.checkpoint.context_limit or CONTEXTS[0]
     contexts = sorted({min(context, limit) for context in CONTEXTS})
     for dtype in dtypes:
         plan = make_plan(fewest.with_options({"kv_cache_dtype": dtype, "max_model_len": contexts[-1]}))
         if plan.knows_cache and plan.budget.kv_layout.caches:
             name = f"{folder.name} on {fewest.hardware.count} x {card}, KV_CACHE_DTYPE={dtype}"
-            yield Case(name, plan, advice.arguments_of(plan, folder, schema), contexts)
+            yield Sample(name, plan, advice.arguments_of(plan, folder, schema), contexts)
 
 
 def misses(case, result):

@@ -12,14 +12,14 @@ from tests.cuda import advice, caches
 from tests.cuda.checkpoints import DENSE, HYBRID, QUANTIZED
 from tests.support import ROOT
 from tests.support.caches import KINDS
-from tests.support.models import QWEN3_30B_A3B, setup_for
+from tests.support.models import QWEN3_30B_A3B, case_for
 from vllm_worker.config import images
 from vllm_worker.config.flags import to_arguments
 from vllm_worker.config.schema import shipped_schema
 from vllm_worker.engine.installation import Installation, engine_environment
-from vllm_worker.plan.hardware import find_hardware
-from vllm_worker.plan.memory import batch_limits
-from vllm_worker.plan.verdict import make_plan
+from vllm_worker.fit.hardware import find_hardware
+from vllm_worker.fit.memory import batch_limits
+from vllm_worker.fit.verdict import make_plan
 from vllm_worker.startup.precautions import MeasuredCache, Precautions
 from vllm_worker.units import GIB
 
@@ -63,7 +63,7 @@ def test_every_preset_on_every_safer_plan(settle, schema, tmp_path_factory):
     for preset, form in zip(PRESETS, FORM_PRESETS, strict=True):
         folder, env = tmp_path_factory.mktemp("preset"), form["defaults"].copy()
         del env["MODEL_NAME"]
-        plan = make_plan(setup_for(folder, preset["config"], preset["checkpoint_gib"], A40, schema, **env))
+        plan = make_plan(case_for(folder, preset["config"], preset["checkpoint_gib"], A40, schema, **env))
         assert plan.failure is None
         options = plan.options | {"model": str(folder)}
         measures = itertools.cycle([None, MeasuredCache(4 * GIB, GIB, A40.total_bytes)])
@@ -89,13 +89,13 @@ def test_the_planner_refuses_only_what_vllm_refuses_and_knows_its_batch(settle, 
     for stored, env in [*setups, *((None, env) for env in OTHERS)]:
         folder = tmp_path_factory.mktemp("setup")
         config = DENSE | ({"quantization_config": stored} if stored else {})
-        cases.append((setup_for(folder, config, 8, A40, schema, **env), str(folder)))
-    results = settle([setup.options | {"model": folder} for setup, folder in cases])
+        cases.append((case_for(folder, config, 8, A40, schema, **env), str(folder)))
+    results = settle([case.options | {"model": folder} for case, folder in cases])
     assert 15 < len([result for result in results if "error" not in result]) < len(results)
-    for (setup, _), result in zip(cases, results, strict=True):
+    for (case, _), result in zip(cases, results, strict=True):
         if "error" not in result:
-            assert make_plan(setup).failure is None, setup.options
-            assert list(astuple(batch_limits(setup.options, A40))) == result["batch"]
+            assert make_plan(case).failure is None, case.options
+            assert list(astuple(batch_limits(case.options, A40))) == result["batch"]
 
 
 IN_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}

@@ -12,8 +12,8 @@ from vllm_worker.config import images
 from vllm_worker.config.front_end import SWITCHES, FrontEnd
 from vllm_worker.config.schema import image_schema
 from vllm_worker.engine.installation import Installation
+from vllm_worker.fit import parsers
 from vllm_worker.jobs import routes
-from vllm_worker.plan import parsers
 
 pytestmark = pytest.mark.timeout(900)
 ALL_ROUTES_ON = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_ENABLE_COHERE_API": "1"}

@@ -14,7 +14,7 @@ from tests.cuda.test_worker import wait_for
 from tests.support import ROOT
 from tests.support.endpoint import deployed
 from vllm_worker.engine.installation import LAUNCHER, engine_environment
-from vllm_worker.plan import variants
+from vllm_worker.fit import variants
 
 pytestmark = pytest.mark.timeout(900)
 # Here the fused norm says that it differs. Nothing else can make it, as the null GPU runs no kernel.

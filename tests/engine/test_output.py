@@ -1,7 +1,7 @@
 import asyncio
 import os
 
-from vllm_worker.diagnosis.causes import Evidence, diagnose_death, read_traceback
+from vllm_worker.engine.diagnosis.causes import Evidence, diagnose_death, read_traceback
 from vllm_worker.engine.log_reader import LogReader
 from vllm_worker.engine.spawner import _LineReader
 

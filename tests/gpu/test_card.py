@@ -10,10 +10,10 @@ import pytest
 
 from tests.support.processes import wait_until
 from vllm_worker.config.schema import WITHOUT_ENGINE
-from vllm_worker.diagnosis.causes import Evidence, diagnose_death, read_traceback
 from vllm_worker.engine import protocol
+from vllm_worker.engine.diagnosis.causes import Evidence, diagnose_death, read_traceback
 from vllm_worker.engine.installation import LAUNCHER
-from vllm_worker.plan.probe import probe
+from vllm_worker.fit.probe import probe
 from vllm_worker.units import GIB
 
 

@@ -12,11 +12,11 @@ from tests.support.strategies import json_values
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
 from vllm_worker.failures import Failure, Fault
+from vllm_worker.fit import report
+from vllm_worker.fit.advice import advised_plan
+from vllm_worker.fit.case import Case
 from vllm_worker.model import prefetch
 from vllm_worker.model.parts import find_parts
-from vllm_worker.plan import report
-from vllm_worker.plan.advice import advised_plan
-from vllm_worker.plan.setup import Setup
 
 
 def metadata_of(folder, files, **env):
@@ -101,7 +101,7 @@ HEADERS = json_values(["w", "dtype", "data_offsets", "__metadata__"], ["BF16", [
 def test_fuzz_any_metadata_gives_a_plan_or_a_failure(tmp_path, schema, changes, weights):
     files = repo_files(TINY | changes, **({} if weights is None else {"model.safetensors": weights}))
     try:
-        case = Setup(metadata_of(tmp_path, files), {}, card(24, count=2), schema.as_in_image())
+        case = Case(metadata_of(tmp_path, files), {}, card(24, count=2), schema.as_in_image())
     except Failure as failure:
         assert failure.fault is Fault.DEPLOYMENT
     else:

@@ -10,9 +10,9 @@ from vllm_worker.commands.check_vllm import flag_breaches
 from vllm_worker.config.front_end import SWITCHES, FrontEnd
 from vllm_worker.config.schema import Flag
 from vllm_worker.engine.installation import Installation, engine_environment
+from vllm_worker.fit.parsers import HARMLESS_TOOL_PARSERS
 from vllm_worker.inside.features import Hook, StepAsideError
 from vllm_worker.jobs import routes
-from vllm_worker.plan.parsers import HARMLESS_TOOL_PARSERS
 
 
 def test_the_installed_vllm_has_all_that_the_worker_uses(schema):

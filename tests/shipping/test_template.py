@@ -10,7 +10,7 @@ from vllm_worker.config import images
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import SHIPPED_VLLM_VERSION
 from vllm_worker.config.settings import VARIABLES
-from vllm_worker.plan.hardware import POOLS, find_hardware
+from vllm_worker.fit.hardware import POOLS, find_hardware
 
 HUB, TESTS = (json.loads((ROOT / ".runpod" / name).read_text()) for name in ("hub.json", "tests.json"))
 FIELDS = {field["key"]: field["input"] for field in HUB["config"]["env"]}

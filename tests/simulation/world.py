@@ -19,15 +19,15 @@ from tests.simulation.engine import ForkServer
 from tests.simulation.loop import Loop
 from tests.simulation.runpod import JobApi, Queue
 from tests.simulation.scenario import HostFaults
-from tests.support.models import LLAMA31_8B, card, setup_for
+from tests.support.models import LLAMA31_8B, card, case_for
 from vllm_worker.adapters import keeper
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import shipped_schema
 from vllm_worker.config.settings import Settings
-from vllm_worker.diagnosis import causes
-from vllm_worker.diagnosis.causes import diagnose_death
 from vllm_worker.engine import engine_process, log_reader, stall
-from vllm_worker.plan.verdict import make_plan
+from vllm_worker.engine.diagnosis import causes
+from vllm_worker.engine.diagnosis.causes import diagnose_death
+from vllm_worker.fit.verdict import make_plan
 from vllm_worker.serving.queue import Dispatcher
 from vllm_worker.serving.worker import Worker
 from vllm_worker.startup import launcher, preflight
@@ -48,10 +48,10 @@ def prepared():
     """Llama 3.1 8B on two cards of 24 GB. One card would hold it too, with a third of the context."""
     folder = Path(_SCRATCH.name)
     env = {"RUNPOD_ENDPOINT_ID": "simulation", "LORA_SOURCES": "/adapters"}
-    setup = setup_for(folder, LLAMA31_8B, 15, card(23.5, count=2), shipped_schema(), **env)
+    case = case_for(folder, LLAMA31_8B, 15, card(23.5, count=2), shipped_schema(), **env)
     deployment = read_deployment({"MODEL_NAME": str(folder)} | env, shipped_schema())
-    plan = make_plan(setup)
-    return Prepared(deployment, setup, plan, plan.options | {"model": str(folder)}, phases="")
+    plan = make_plan(case)
+    return Prepared(deployment, case, plan, plan.options | {"model": str(folder)}, phases="")
 
 
 class Host:
@@ -239,7 +239,7 @@ def play(scenario):
         (time, "monotonic", loop.time),
         (preflight, "prepare", download),
         (launcher, "read_deployment", lambda *arguments: prepared().deployment),
-        (launcher, "probe", lambda *arguments: prepared().setup.hardware),
+        (launcher, "probe", lambda *arguments: prepared().case.hardware),
         (engine_process, "oom_kills", lambda: 0),
         (log_reader, "pass_on", lambda line: None),
         (stall, "usage_of", _usage_of),

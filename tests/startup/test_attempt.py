@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import families
-from tests.support.models import LLAMA31_8B, card, setup_for
+from tests.support.models import LLAMA31_8B, card, case_for
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import shipped_schema
-from vllm_worker.diagnosis.causes import Evidence, diagnose_death, stalled_start
+from vllm_worker.engine.diagnosis.causes import Evidence, diagnose_death, stalled_start
 from vllm_worker.engine.installation import engine_environment
 from vllm_worker.engine.protocol import Facts
-from vllm_worker.plan.verdict import make_plan
+from vllm_worker.fit.verdict import make_plan
 from vllm_worker.startup import time_limit
 from vllm_worker.startup.attempt import plan_attempt
 from vllm_worker.startup.outcome import changes_of, check_context
@@ -25,10 +25,10 @@ FIRST = Facts(max_model_len=32768, max_num_seqs=256, kv_tokens=200_000, generate
 @pytest.fixture
 def prepare(tmp_path):
     def prepare(config=LLAMA31_8B, capability=8.6, **env):
-        setup = setup_for(tmp_path, config, 15, card(44, 2, capability), shipped_schema(), **env)
-        plan = make_plan(setup)
+        case = case_for(tmp_path, config, 15, card(44, 2, capability), shipped_schema(), **env)
+        plan = make_plan(case)
         deployment = read_deployment({"MODEL_NAME": str(tmp_path)} | env, shipped_schema())
-        return Prepared(deployment, setup, plan, plan.options, phases="")
+        return Prepared(deployment, case, plan, plan.options, phases="")
 
     return prepare
 

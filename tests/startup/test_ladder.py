@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tests.support.ladder import attempts_while
 from vllm_worker.failures import CODES, Failure
-from vllm_worker.plan.memory import Batch
+from vllm_worker.fit.memory import Batch
 from vllm_worker.startup.ladder import FailedStart, after_death, after_failed_restarts, after_failed_starts
 from vllm_worker.startup.precautions import FEATURES_CHOICE, MeasuredCache, Precautions
 

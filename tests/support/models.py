@@ -9,9 +9,9 @@ import struct
 from benchmarks.rig import one_layer_model
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
+from vllm_worker.fit.case import Case
+from vllm_worker.fit.hardware import Card, empty_cards
 from vllm_worker.model.parts import find_parts
-from vllm_worker.plan.hardware import Card, empty_cards
-from vllm_worker.plan.setup import Setup
 from vllm_worker.units import GIB
 
 
@@ -89,11 +89,11 @@ def card(size_gib, count=1, capability=8.6):
     return empty_cards(Card("GPU", size_gib, capability), count)
 
 
-def setup_for(folder, config, checkpoint_gib, hardware, schema=WITHOUT_ENGINE, **env):
+def case_for(folder, config, checkpoint_gib, hardware, schema=WITHOUT_ENGINE, **env):
     (folder / "config.json").write_text(json.dumps(config))
     deployment = read_deployment({"MODEL_NAME": str(folder)} | env, schema)
     parts = find_parts(deployment, planning_only=True, size_bytes=int(checkpoint_gib * GIB))
-    return Setup.of(deployment, parts.metadata, hardware, schema)
+    return Case.of(deployment, parts.metadata, hardware, schema)
 
 
 def varied_model(folder):

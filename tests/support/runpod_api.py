@@ -9,7 +9,7 @@ import uuid
 from aiohttp import web
 
 from tests.support.endpoint import deployed, in_thread, serving
-from vllm_worker.plan.hardware import POOLS
+from vllm_worker.fit.hardware import POOLS
 
 KEY = "a-key-for-the-stand-in"
 _JOB_PATHS = {"run": "run", "runSync": "runsync", "status": "status", "stream": "stream", "cancel": "cancel"}

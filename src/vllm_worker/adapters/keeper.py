@@ -16,8 +16,8 @@ import aiohttp
 import orjson
 
 from vllm_worker.adapters.store import AdapterStore, as_the_requests, size_bytes, unusable, version_of
-from vllm_worker.diagnosis.wording import one_line
 from vllm_worker.engine.client import broken_off, no_answer
+from vllm_worker.engine.diagnosis.wording import one_line
 from vllm_worker.engine.engine import Engine
 from vllm_worker.failures import Code, Failure, quoted, unexpected
 from vllm_worker.logs import log, log_bug

@@ -12,11 +12,11 @@ from vllm_worker.config.schema import Schema, shipped_schema
 from vllm_worker.config.sources import write_baked
 from vllm_worker.engine.installation import Installation
 from vllm_worker.failures import Failure, invalid_request
+from vllm_worker.fit.advice import failure_on_any_card
+from vllm_worker.fit.case import Case
+from vllm_worker.fit.hardware import POOLS
 from vllm_worker.model.download import Downloader
 from vllm_worker.model.parts import find_parts
-from vllm_worker.plan.advice import failure_on_any_card
-from vllm_worker.plan.hardware import POOLS
-from vllm_worker.plan.setup import Setup
 from vllm_worker.startup.compile_cache import FOLDER
 
 
@@ -29,7 +29,7 @@ def run(args: Namespace) -> int:
         _take_in(Path(folder), target / FOLDER)
     # Not into BASE_PATH: a network volume mounted there would hide it.
     found = find_parts(deployment, roots=[target])
-    failure = failure_on_any_card(Setup.of(deployment, found.metadata, POOLS[0].hardware(), schema))
+    failure = failure_on_any_card(Case.of(deployment, found.metadata, POOLS[0].hardware(), schema))
     if failure and deployment.settings.fit_check == "enforce":
         raise replace(failure, fix=f"{failure.fix} The build argument FIT_CHECK=warn bakes it all the same.")
     parts = found.all

@@ -9,8 +9,8 @@ from vllm_worker.cost.offer import Offer
 from vllm_worker.cost.speed import POOLING_RANGE, RANGE_FACTOR
 from vllm_worker.endpoint.settings import Endpoint, Json, to_create, without_secrets
 from vllm_worker.failures import Failure
-from vllm_worker.plan import report
-from vllm_worker.plan.start_mode import choose_start
+from vllm_worker.fit import report
+from vllm_worker.fit.start_mode import choose_start
 
 _UNKNOWN = ("weights_gib_per_gpu", "kv_cache_gib_per_gpu", "max_model_len", "requests_held", "speed")
 
@@ -23,7 +23,7 @@ def of_answer(answer: Answer, endpoint: Endpoint | None) -> Json:
     planner = answer.planner
     model = planner.model
     best = answer.best
-    start = choose_start(best.setup, best.plan.options)
+    start = choose_start(best.case, best.plan.options)
     result = _offer(best) | {
         "load": vars(planner.load),
         "alternatives": [_alternative(other) for other in answer.alternatives],

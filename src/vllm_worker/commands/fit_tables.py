@@ -9,7 +9,7 @@ from rich.table import Table
 from vllm_worker.commands.screen import duration
 from vllm_worker.cost import bill
 from vllm_worker.cost.offer import UNESTIMATED_REQUEST_S, Offer
-from vllm_worker.plan import report
+from vllm_worker.fit import report
 
 _SOURCES = {"hub": "from the Hub", "cached": "as a cached model", "volume": "on a volume"}
 

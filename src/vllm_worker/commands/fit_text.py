@@ -13,8 +13,8 @@ from vllm_worker.cost.answer import Answer
 from vllm_worker.cost.offer import READING_FIRST_TOKEN_S, READING_TOKENS_PER_S, Offer
 from vllm_worker.cost.planner import Recommendation
 from vllm_worker.endpoint.settings import Endpoint
-from vllm_worker.plan import report
-from vllm_worker.plan.variants import task_of
+from vllm_worker.fit import report
+from vllm_worker.fit.variants import task_of
 
 _MAX_ALTERNATIVES = 3  # on the one screen
 
@@ -23,7 +23,7 @@ def lines(answer: Answer, endpoint: Endpoint | None, *, is_verbose: bool) -> Ite
     planner = answer.planner
     best = answer.best
     if planner.named_pool:
-        yield report.headline(best.setup, best.plan)
+        yield report.headline(best.case, best.plan)
     else:
         yield f"{planner.model.metadata.checkpoint.name} for {offer_text.load_line(best)}"
     if is_verbose:
@@ -77,7 +77,7 @@ def _headline(answer: Answer) -> Iterator[str]:
 
 def _context(recommendation: Recommendation) -> Iterator[str]:
     first = recommendation.first
-    context = recommendation.context if task_of(first.setup) == "text" else first.context
+    context = recommendation.context if task_of(first.case) == "text" else first.context
     if context:
         yield f"Context: {context:,} tokens, on every card."
     elif first.plan.max_model_len:
@@ -117,9 +117,9 @@ def _in_brief(label: str, offer: Offer) -> RenderableType:
 
 
 def _memory(offer: Offer) -> Iterator[str]:
-    yield from ("", report.bar(offer.plan, offer.setup.hardware.total_bytes), report.LEGEND, "")
+    yield from ("", report.bar(offer.plan, offer.case.hardware.total_bytes), report.LEGEND, "")
     yield from report.table(offer.plan)
-    if offer.requests_held and task_of(offer.setup) == "text":
+    if offer.requests_held and task_of(offer.case) == "text":
         yield f"The cache holds {offer.requests_held:,} such requests."
 
 
@@ -138,6 +138,6 @@ def _reasons(answer: Answer) -> Iterator[RenderableType]:
             f"It lets a person read along ({READING_TOKENS_PER_S} tokens/s, the first within "
             f"{READING_FIRST_TOKEN_S} s). If nobody waits, --min-tokens-per-s 1 may find a cheaper one."
         )
-    yield from report.start_lines(best.setup, best.plan)
+    yield from report.start_lines(best.case, best.plan)
     yield from filter(None, [draft_head_hint(best)])
     yield from fit_tables.month_lines(best)

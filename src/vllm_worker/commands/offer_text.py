@@ -7,7 +7,7 @@ from vllm_worker.commands.screen import duration
 from vllm_worker.cost import bill
 from vllm_worker.cost.offer import Offer
 from vllm_worker.cost.speed import POOLING_RANGE, RANGE_FACTOR
-from vllm_worker.plan.variants import task_of
+from vllm_worker.fit.variants import task_of
 
 # How long RunPod waits for an answer before it gives up on a request.
 _QUEUES_GATEWAY_S = 100
@@ -26,7 +26,7 @@ def load_line(offer: Offer) -> str:
         parts.append(f"{load.users:,} users at once")
     parts = parts or ["1 user"]
 
-    task = task_of(offer.setup)
+    task = task_of(offer.case)
     if task == "text":
         cached = f" ({load.cached_tokens:,} cached)" if load.cached_tokens else ""
         parts.append(f"{load.input_tokens:,} tokens in{cached} and {load.output_tokens:,} out")
@@ -112,6 +112,6 @@ def estimate_lines(offer: Offer) -> Iterator[str]:
     spread = f"{rate / RANGE_FACTOR:.0f} to {rate * RANGE_FACTOR:.0f}"
     yield f"Estimate: {spread} tokens/s for a user, {offer.output_tokens_per_s:,.0f} in all{price}."
     yield "On runs that it was not fitted to, the time per token was off by 14% at the median, and 52% for one in ten."
-    shape = offer.setup.metadata.checkpoint.shape
+    shape = offer.case.metadata.checkpoint.shape
     if shape and shape.experts and offer.count > 2:
         yield "Models with experts on this many GPUs have run at as little as half the estimate."

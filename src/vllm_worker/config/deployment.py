@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
-from vllm_worker.config import front_end, legacy, start_command, vllm_variables
+from vllm_worker.config import front_end, start_command, vllm_variables, worker_vllm
 from vllm_worker.config.flags import AUTO, Options, is_reserved, parse_option
 from vllm_worker.config.references import Adapter, Reference, parse_adapters, parse_reference
 from vllm_worker.config.schema import Schema, shipped_schema
@@ -162,7 +162,7 @@ class _Reader:
             self.notes.append(f"The start command overrules {', '.join(overruled)}.")
 
     def _modernize(self, env: dict[str, str], *, from_form: bool = True) -> dict[str, str]:
-        result = legacy.modernize(env, from_form=from_form)
+        result = worker_vllm.modernize(env, from_form=from_form)
         self.problems += result.problems
         if result.ignored:
             self.notes.append(f"Ignoring settings that no longer have an effect: {', '.join(result.ignored)}.")

@@ -13,14 +13,14 @@ from typing import Any
 
 import yaml
 
-from vllm_worker.config import legacy
+from vllm_worker.config import worker_vllm
 from vllm_worker.config.schema import Flag, Schema, shipped_schema
 from vllm_worker.config.settings import VARIABLES
 from vllm_worker.config.values import did_you_mean, parse_bool, parse_int, tidy, variable_name
 from vllm_worker.failures import Problem, quoted
 
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)")
-_NOT_VLLMS = VARIABLES | legacy.TRANSLATED | legacy.IGNORED
+_NOT_VLLMS = VARIABLES | worker_vllm.TRANSLATED | worker_vllm.IGNORED
 _ARGUMENTS_FIX = "Write {} as flags of vllm serve, such as --max-num-seqs 64, with JSON in single quotes."
 _FILE_FIX = "Name a YAML file with lines such as 'max-model-len: 8192'."
 
@@ -28,7 +28,9 @@ Group = tuple[str, list[str]]  # a flag as it was typed, and its values
 
 
 def read_config_file(path: Path, schema: Schema | None = None) -> tuple[dict[str, str], list[Problem]]:
-    reader = _FlagReader(schema or shipped_schema(), "VLLM_CONFIG_FILE", _FILE_FIX, _NOT_VLLMS.union(legacy.FALLBACKS))
+    reader = _FlagReader(
+        schema or shipped_schema(), "VLLM_CONFIG_FILE", _FILE_FIX, _NOT_VLLMS.union(worker_vllm.FALLBACKS)
+    )
     reader.read(reader.groups_in_file(path))
     return reader.variables, reader.problems
 

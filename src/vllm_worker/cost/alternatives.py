@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from vllm_worker.config.flags import Options, as_variables
 from vllm_worker.cost.offer import Offer
 from vllm_worker.cost.planner import Planner
-from vllm_worker.plan.advice import has_towers
-from vllm_worker.plan.engine_checks import has_a_draft_head, takes_fp8_cache
-from vllm_worker.plan.quantization import precision
-from vllm_worker.plan.variants import task_of
+from vllm_worker.fit.advice import has_towers
+from vllm_worker.fit.engine_checks import has_a_draft_head, takes_fp8_cache
+from vllm_worker.fit.quantization import precision
+from vllm_worker.fit.variants import task_of
 
 _WORTH_SAYING = 0.85  # of the price, or of the time per token
 _MUCH_LONGER = 1.5
@@ -26,15 +26,15 @@ class Alternative:
 
 
 def other_settings(planner: Planner, best: Offer) -> Iterator[Alternative]:
-    setup = planner.setup
-    now = precision(setup.metadata.checkpoint, setup.options, best.setup.hardware)
-    if has_towers(setup) and not setup.options.get("language_model_only"):
+    case = planner.case
+    now = precision(case.metadata.checkpoint, case.options, best.case.hardware)
+    if has_towers(case) and not case.options.get("language_model_only"):
         text_only = _trying(planner, "Text only", {"language_model_only": True})
         if is_better(text_only.offer, best) or _has_a_much_longer_context(text_only.offer, best):
             yield text_only
-    if now.kv_value_bytes > 1 and task_of(setup) == "text":
+    if now.kv_value_bytes > 1 and task_of(case) == "text":
         cache = _trying(planner, "An FP8 cache", {"kv_cache_dtype": "fp8"})
-        if is_better(cache.offer, best) and takes_fp8_cache(cache.offer.setup):
+        if is_better(cache.offer, best) and takes_fp8_cache(cache.offer.case):
             yield cache
     if not now.method:
         weights = _trying(planner, "FP8 weights", {"quantization": "fp8"})
@@ -43,7 +43,7 @@ def other_settings(planner: Planner, best: Offer) -> Iterator[Alternative]:
 
 
 def _trying(planner: Planner, label: str, settings: Options) -> Alternative:
-    return Alternative(label, settings, planner.best(planner.setup.with_options(settings)))
+    return Alternative(label, settings, planner.best(planner.case.with_options(settings)))
 
 
 def is_better(offer: Offer, best: Offer) -> bool:
@@ -76,7 +76,7 @@ def cheaper_by_the_token(offers: list[Offer], best: Offer) -> Offer | None:
 
 
 def draft_head_hint(offer: Offer) -> str | None:
-    if not (has_a_draft_head(offer.setup) and offer.speed) or "speculative_config" in offer.setup.options:
+    if not (has_a_draft_head(offer.case) and offer.speed) or "speculative_config" in offer.case.options:
         return None
     if offer.share.users > _MAX_USERS_FOR_A_DRAFT:
         return "The model has a draft head (MTP), which helps little with this many users on a worker."

@@ -20,7 +20,7 @@ class Answer:
 
 
 def answer_of(planner: Planner, read: ReadRepo) -> Answer:
-    offers = planner.offers(planner.setup)
+    offers = planner.offers(planner.case)
     best = best_of(offers)
     copies = working_copies(planner, best, read)
     if best.plan.failure:

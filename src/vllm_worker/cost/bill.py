@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from vllm_worker.plan.setup import Setup
+from vllm_worker.fit.case import Case
 from vllm_worker.startup.kernel_orders import image_has_linear_attention
 
 Source = Literal["hub", "cached", "volume"]
@@ -89,15 +89,15 @@ class Month:
         return self.usd * (1 + wait_s / _WAIT_THAT_DOUBLES_A_BILL_S)
 
 
-def warm_up_s(setup: Setup) -> float:
+def warm_up_s(case: Case) -> float:
     """Returns the time from the loaded weights to the first job, but for compiling."""
-    checkpoint = setup.metadata.checkpoint
+    checkpoint = case.metadata.checkpoint
     shape = checkpoint.shape
     seconds = _WARM_UP_S
     if shape and shape.experts:
         seconds += _TUNING_EXPERTS_S
     if shape and any(layers.kind == "state" for layers in shape.caches):
-        is_prebuilt = image_has_linear_attention(checkpoint, setup.hardware.architecture)
+        is_prebuilt = image_has_linear_attention(checkpoint, case.hardware.architecture)
         seconds += _TUNING_LINEAR_ATTENTION_S if is_prebuilt else _LINEAR_ATTENTION_S
     return seconds
 

@@ -10,7 +10,7 @@ from vllm_worker.cost.offer import Offer
 from vllm_worker.cost.planned_model import PlannedModel
 from vllm_worker.cost.planner import Planner
 from vllm_worker.failures import Failure
-from vllm_worker.plan.advice import with_four_bits
+from vllm_worker.fit.advice import with_four_bits
 
 # Beside a model's own publisher. Anyone can call a repo a copy, and a checkpoint is trusted like code.
 KNOWN_PUBLISHERS = ("RedHatAI", "nvidia", "Intel", "hugging-quants", "unsloth", "QuantTrio", "cyankiwi")
@@ -24,7 +24,7 @@ ReadRepo = Callable[[str], PlannedModel]  # with the same settings as the model
 
 def working_copies(planner: Planner, best: Offer, read: ReadRepo) -> list[Alternative]:
     """A Hub that gives no answer gives no copies."""
-    four_bit = with_four_bits(planner.setup)
+    four_bit = with_four_bits(planner.case)
     if not (planner.model.is_on_the_hub and four_bit and _is_a_way_out(planner.best(four_bit), best)):
         return []
     from vllm_worker.model.hub import quantized_copies  # slow to import
@@ -38,7 +38,7 @@ def working_copies(planner: Planner, best: Offer, read: ReadRepo) -> list[Altern
             copy = replace(planner, model=read(name))
         except Failure:
             return None
-        offer = copy.best(copy.setup)
+        offer = copy.best(copy.case)
         is_the_same_model = copy.model.metadata.checkpoint.model_type == planner.model.metadata.checkpoint.model_type
         if not (is_the_same_model and _is_a_way_out(offer, best)):
             return None

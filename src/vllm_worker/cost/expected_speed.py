@@ -7,10 +7,10 @@ from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import shipped_schema
 from vllm_worker.cost.speed import RANGE_FACTOR, Load, estimate_speed
 from vllm_worker.failures import Failure
+from vllm_worker.fit.case import Case, Parallel
+from vllm_worker.fit.hardware import find_hardware
+from vllm_worker.fit.verdict import make_plan
 from vllm_worker.model.parts import find_parts
-from vllm_worker.plan.hardware import find_hardware
-from vllm_worker.plan.setup import Parallel, Setup
-from vllm_worker.plan.verdict import make_plan
 
 
 def expected_speed(reported: Mapping[str, str], load: Load) -> str:
@@ -23,13 +23,13 @@ def expected_speed(reported: Mapping[str, str], load: Load) -> str:
     try:
         deployment = read_deployment(variables, schema, baked=False)
         hardware = find_hardware(reported["gpu"], Parallel.of(deployment.options).gpus)
-        setup = Setup.of(deployment, find_parts(deployment, planning_only=True).metadata, hardware, schema)
+        case = Case.of(deployment, find_parts(deployment, planning_only=True).metadata, hardware, schema)
     except Failure:
         return "fit has no estimate, as it cannot read that model from this machine"
     except ValueError:
         return f"fit has no estimate for the device {reported['gpu']}"
 
-    speed = estimate_speed(setup, make_plan(setup), load)
+    speed = estimate_speed(case, make_plan(case), load)
     if speed is None:
         return "fit has no estimate for this model"
     tokens_per_s = speed.user_tokens_per_s

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vllm_worker.cost.request import GpuRequest
 from vllm_worker.failures import Code, Failure
-from vllm_worker.plan.hardware import POOLS, PRICES_AS_OF, Card, Pool, find_pool
+from vllm_worker.fit.hardware import POOLS, PRICES_AS_OF, Card, Pool, find_pool
 
 
 @dataclass(frozen=True)

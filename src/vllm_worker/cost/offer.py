@@ -9,12 +9,12 @@ from typing import get_args
 from vllm_worker.config.flags import AUTO_CONTEXT
 from vllm_worker.cost import bill
 from vllm_worker.cost.speed import Load, Speed, estimate_input_ms, estimate_speed, requests_at_once, requests_held
-from vllm_worker.plan.advice import is_comfortable
-from vllm_worker.plan.hardware import Pool
-from vllm_worker.plan.setup import Setup
-from vllm_worker.plan.start_mode import choose_start
-from vllm_worker.plan.variants import task_of
-from vllm_worker.plan.verdict import Plan, sure_context
+from vllm_worker.fit.advice import is_comfortable
+from vllm_worker.fit.case import Case
+from vllm_worker.fit.hardware import Pool
+from vllm_worker.fit.start_mode import choose_start
+from vllm_worker.fit.variants import task_of
+from vllm_worker.fit.verdict import Plan, sure_context
 
 READING_TOKENS_PER_S = 15
 READING_FIRST_TOKEN_S = 10
@@ -26,7 +26,7 @@ _SLOWEST_FIRST_TOKEN_S = 60  # clients and proxies begin to give up
 class Offer:
     """Its workers share the load evenly."""
 
-    setup: Setup
+    case: Case
     plan: Plan
     pool: Pool
     load: Load
@@ -36,11 +36,11 @@ class Offer:
 
     @property
     def count(self) -> int:
-        return self.setup.hardware.count
+        return self.case.hardware.count
 
     @property
     def short_name(self) -> str:
-        gpus = f"{self.count} x {self.pool.id or self.setup.hardware.name}"
+        gpus = f"{self.count} x {self.pool.id or self.case.hardware.name}"
         return gpus if self.workers == 1 else f"{self.workers} workers of {gpus}"
 
     @property
@@ -60,11 +60,11 @@ class Offer:
 
     @cached_property
     def speed(self) -> Speed | None:
-        return estimate_speed(self.setup, self.plan, self.share)
+        return estimate_speed(self.case, self.plan, self.share)
 
     @cached_property
     def input_ms(self) -> float | None:
-        return estimate_input_ms(self.setup, self.plan, self.load.input_tokens)
+        return estimate_input_ms(self.case, self.plan, self.load.input_tokens)
 
     @property
     def inputs_per_s(self) -> float | None:
@@ -74,8 +74,8 @@ class Offer:
     @cached_property
     def context(self) -> int:
         """What each card of the pool surely holds, or the user's own. It is 0 where that is not known."""
-        asked: int = self.setup.options.get("max_model_len", AUTO_CONTEXT)
-        return sure_context(self.setup, self.plan) if asked == AUTO_CONTEXT else asked
+        asked: int = self.case.options.get("max_model_len", AUTO_CONTEXT)
+        return sure_context(self.case, self.plan) if asked == AUTO_CONTEXT else asked
 
     @property
     def requests_held(self) -> int | None:
@@ -109,12 +109,12 @@ class Offer:
 
     @cached_property
     def holds_load(self) -> bool:
-        if not is_comfortable(self.plan, self.setup) or self.requests_held == 0:
+        if not is_comfortable(self.plan, self.case) or self.requests_held == 0:
             return False
-        longest_tokens = min(self.load.tokens, longest_request(self.setup) or self.load.tokens)
-        if task_of(self.setup) == "text" and 0 < self.context < longest_tokens:
+        longest_tokens = min(self.load.tokens, longest_request(self.case) or self.load.tokens)
+        if task_of(self.case) == "text" and 0 < self.context < longest_tokens:
             return False
-        return self.share.users <= requests_at_once(self.setup, self.plan, self.load)
+        return self.share.users <= requests_at_once(self.case, self.plan, self.load)
 
     @property
     def is_fast_enough(self) -> bool:
@@ -145,9 +145,9 @@ class Offer:
             workers=busy,
             usd_per_hour=self.pool.usd_per_hour(self.count) or 0,
             request_s=self._request_s(self._under_way(busy)),
-            model_gb=self.setup.metadata.stored_bytes / 1e9,
-            compiles=choose_start(self.setup, self.plan.options).compiles,
-            warm_up_s=bill.warm_up_s(self.setup),
+            model_gb=self.case.metadata.stored_bytes / 1e9,
+            compiles=choose_start(self.case, self.plan.options).compiles,
+            warm_up_s=bill.warm_up_s(self.case),
         )
 
     @property
@@ -194,7 +194,7 @@ class Offer:
         if self.traffic is None or self.plan.failure:
             return 1
         requests_per_s = self.traffic.requests_per_s / workers
-        most = requests_at_once(self.setup, self.plan, self.load)
+        most = requests_at_once(self.case, self.plan, self.load)
 
         def keeps_up(batch: int) -> bool:
             return batch >= requests_per_s * self._request_s(batch)
@@ -208,12 +208,12 @@ class Offer:
     def _request_s(self, batch: int) -> float:
         if self.input_ms:
             return batch * self.input_ms / 1000
-        speed = estimate_speed(self.setup, self.plan, self._load_of(batch))
+        speed = estimate_speed(self.case, self.plan, self._load_of(batch))
         if speed is None:
             return UNESTIMATED_REQUEST_S
         return (speed.first_token_ms + speed.token_ms * (self.load.output_tokens - 1)) / 1000
 
 
-def longest_request(setup: Setup) -> int | None:
-    asked: int = setup.options.get("max_model_len", AUTO_CONTEXT)
-    return setup.metadata.checkpoint.context_limit if asked == AUTO_CONTEXT else asked
+def longest_request(case: Case) -> int | None:
+    asked: int = case.options.get("max_model_len", AUTO_CONTEXT)
+    return case.metadata.checkpoint.context_limit if asked == AUTO_CONTEXT else asked

@@ -11,11 +11,11 @@ from vllm_worker.config.references import is_only_on_a_volume
 from vllm_worker.config.schema import Schema, image_schema
 from vllm_worker.engine.installation import Installation
 from vllm_worker.failures import Code, Failure
+from vllm_worker.fit.case import Case
+from vllm_worker.fit.hardware import Hardware
 from vllm_worker.model.checkpoint import Checkpoint
 from vllm_worker.model.parts import Metadata, find_parts
 from vllm_worker.model.source import Folder, ObjectStore, Source
-from vllm_worker.plan.hardware import Hardware
-from vllm_worker.plan.setup import Setup
 from vllm_worker.units import GIB
 
 
@@ -29,8 +29,8 @@ class PlannedModel:
     cuda: str  # the least that a host must have
     image_note: str | None
 
-    def setup_on(self, hardware: Hardware) -> Setup:
-        return replace(Setup.of(self.deployment, self.metadata, hardware, self.schema), is_serverless=True)
+    def case_on(self, hardware: Hardware) -> Case:
+        return replace(Case.of(self.deployment, self.metadata, hardware, self.schema), is_serverless=True)
 
     @property
     def is_readable(self) -> bool:

@@ -13,12 +13,12 @@ from vllm_worker.cost.planned_model import PlannedModel
 from vllm_worker.cost.request import PlanRequest
 from vllm_worker.cost.speed import Load
 from vllm_worker.failures import Code, Failure, invalid_request
-from vllm_worker.plan.advice import advised_plan
-from vllm_worker.plan.choices import with_parsers
-from vllm_worker.plan.hardware import GPU_COUNTS, Pool
-from vllm_worker.plan.setup import Parallel, Setup
-from vllm_worker.plan.variants import task_of
-from vllm_worker.plan.verdict import make_plan
+from vllm_worker.fit.advice import advised_plan
+from vllm_worker.fit.case import Case, Parallel
+from vllm_worker.fit.choices import with_parsers
+from vllm_worker.fit.hardware import GPU_COUNTS, Pool
+from vllm_worker.fit.variants import task_of
+from vllm_worker.fit.verdict import make_plan
 
 _MAX_WORKERS_FOR_BULK = 100
 
@@ -35,20 +35,20 @@ class Recommendation:
     def context(self) -> int:
         """The one that all its cards hold. It is 0 where that is left to vLLM."""
         context = min(offer.context for offer in self.offers)
-        return context if task_of(self.first.setup) == "text" and context >= self.first.load.tokens else 0
+        return context if task_of(self.first.case) == "text" and context >= self.first.load.tokens else 0
 
     @property
     def further_options(self) -> Options:
         """What a bare worker would lack, or would choose by its card."""
-        setup = self.first.setup
-        if task_of(setup) != "text":
+        case = self.first.case
+        if task_of(case) != "text":
             return {}
-        lacking = [name for name in ("tool_call_parser", "reasoning_parser") if name not in setup.options]
-        found = with_parsers(setup.with_options(dict.fromkeys(lacking, AUTO))).options
+        lacking = [name for name in ("tool_call_parser", "reasoning_parser") if name not in case.options]
+        found = with_parsers(case.with_options(dict.fromkeys(lacking, AUTO))).options
         options = {name: found[name] for name in lacking if name in found}
-        if setup.options.get("enable_auto_tool_choice") is False:
+        if case.options.get("enable_auto_tool_choice") is False:
             options.pop("tool_call_parser", None)
-        if self.context and setup.options.get("max_model_len", AUTO_CONTEXT) == AUTO_CONTEXT:
+        if self.context and case.options.get("max_model_len", AUTO_CONTEXT) == AUTO_CONTEXT:
             options["max_model_len"] = self.context
         return options
 
@@ -64,17 +64,17 @@ class Planner:
         return self.market.named(self.request.gpu)
 
     @cached_property
-    def setup(self) -> Setup:
+    def case(self) -> Case:
         pool = self.named_pool or self.market.pools[0]
         count = self.request.gpu.count or Parallel.of(self.model.deployment.options).gpus
-        setup = self.model.setup_on(pool.hardware(count))
-        return replace(setup, never_stops=bool(self.request.scaling.active_workers))
+        case = self.model.case_on(pool.hardware(count))
+        return replace(case, never_stops=bool(self.request.scaling.active_workers))
 
     @cached_property
     def load(self) -> Load:
         demand = self.request.demand
-        usual = default_load(self.setup)
-        writes_text = task_of(self.setup) == "text"
+        usual = default_load(self.case)
+        writes_text = task_of(self.case) == "text"
         load = Load(
             users=demand.users or usual.users,
             input_tokens=demand.input_tokens or usual.input_tokens,
@@ -98,20 +98,20 @@ class Planner:
             raise invalid_request("--hours-per-day says when the day's requests come.", "Add --requests-per-day.")
         return None
 
-    def offers(self, setup: Setup) -> list[Offer]:
+    def offers(self, case: Case) -> list[Offer]:
         """Returns the best one of each pool. Only traffic that the usual number of workers cannot carry gets more."""
-        offers = self._offers(setup, self.request.max_workers or ranking.USUAL_MAX_WORKERS)
+        offers = self._offers(case, self.request.max_workers or ranking.USUAL_MAX_WORKERS)
         if self.traffic and not self.request.max_workers and not any(offer.holds_load for offer in offers):
-            return self._offers(setup, _MAX_WORKERS_FOR_BULK)
+            return self._offers(case, _MAX_WORKERS_FOR_BULK)
         return offers
 
-    def _offers(self, setup: Setup, max_workers: int) -> list[Offer]:
+    def _offers(self, case: Case, max_workers: int) -> list[Offer]:
         if self.named_pool:
-            one = replace(self._one_worker(setup, self.named_pool), plan=advised_plan(setup))
+            one = replace(self._one_worker(case, self.named_pool), plan=advised_plan(case))
             return [ranking.with_enough_workers(one, max_workers) if self.traffic else one]
 
-        one = self._one_worker(setup, self.market.pools[0])
-        gpus = self.setup.hardware.count
+        one = self._one_worker(case, self.market.pools[0])
+        gpus = self.case.hardware.count
         counts = (gpus,) if self.request.gpu.count or gpus > 1 else GPU_COUNTS
         offers = []
         for pool in self.market.pools:
@@ -122,19 +122,19 @@ class Planner:
 
     def offers_on(self, pools: Iterable[Pool], gpus: int) -> list[Offer]:
         """Plans as an endpoint's workers would, with the variables as they are."""
-        offers = [self._one_worker(replace(self.setup, hardware=pool.hardware(gpus)), pool) for pool in pools]
+        offers = [self._one_worker(replace(self.case, hardware=pool.hardware(gpus)), pool) for pool in pools]
         return [self._staffed(offer) for offer in offers]
 
-    def _one_worker(self, setup: Setup, pool: Pool) -> Offer:
-        return Offer(setup, make_plan(setup), pool, self.load, traffic=self.traffic, asked_scaling=self.request.scaling)
+    def _one_worker(self, case: Case, pool: Pool) -> Offer:
+        return Offer(case, make_plan(case), pool, self.load, traffic=self.traffic, asked_scaling=self.request.scaling)
 
     def _staffed(self, offer: Offer) -> Offer:
         if offer.workers > 1:
             return offer
         return ranking.with_enough_workers(offer, self.request.max_workers or ranking.USUAL_MAX_WORKERS)
 
-    def best(self, setup: Setup) -> Offer:
-        return ranking.best_of(self.offers(setup))
+    def best(self, case: Case) -> Offer:
+        return ranking.best_of(self.offers(case))
 
     def around(self, best: Offer) -> Recommendation:
         """A named GPU gets the workers that its load needs, and no other pool."""
@@ -148,12 +148,12 @@ class Planner:
             name = self.model.deployment.model.name
             message = f"{name} cannot be read from this machine, so no GPU can be chosen for it."
             raise invalid_request(message, "Name one with --gpu. Running fit on a copy of its config.json shows which.")
-        offer = self.best(self.setup)
+        offer = self.best(self.case)
         if offer.plan.failure:
             raise offer.plan.failure
         if not offer.pool.id:
             fix = "Name a pool with --gpu, or pass --live-prices to read the pools from RunPod."
-            raise invalid_request(f"No pool is known for {offer.setup.hardware.name}.", fix)
+            raise invalid_request(f"No pool is known for {offer.case.hardware.name}.", fix)
         if self.too_long:
             raise Failure(Code.CONTEXT_DOES_NOT_FIT, self.too_long, "Lower --input-tokens or --output-tokens.")
         if not (offer.serves or self.named_pool):
@@ -168,17 +168,17 @@ class Planner:
 
     @property
     def too_long(self) -> str | None:
-        limit = longest_request(self.setup)
+        limit = longest_request(self.case)
         if not limit or self.load.tokens <= limit:
             return None
         return f"A request of {self.load.tokens:,} tokens would be refused: the context ends at {limit:,}."
 
 
-def default_load(setup: Setup) -> Load:
+def default_load(case: Case) -> Load:
     """The usual load is scaled down for a model, or a MAX_MODEL_LEN, that is shorter."""
     usual = Load()
-    longest_tokens = longest_request(setup) or usual.tokens
-    if task_of(setup) != "text":
+    longest_tokens = longest_request(case) or usual.tokens
+    if task_of(case) != "text":
         return Load(1, min(usual.input_tokens, longest_tokens), 0)
     share = min(1, longest_tokens / usual.tokens)
     return Load(1, max(1, int(usual.input_tokens * share)), max(1, int(usual.output_tokens * share)))

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from vllm_worker.cost.offer import Offer
-from vllm_worker.plan.advice import CLOSE_PRICE
-from vllm_worker.plan.hardware import GPU_COUNTS, Pool
-from vllm_worker.plan.verdict import make_plan
+from vllm_worker.fit.advice import CLOSE_PRICE
+from vllm_worker.fit.hardware import GPU_COUNTS, Pool
+from vllm_worker.fit.verdict import make_plan
 
 USUAL_MAX_WORKERS = 8  # an account may have only a few
 _MAX_POOLS = 3  # as many as RunPod's console takes
@@ -32,8 +32,8 @@ def with_enough_workers(one: Offer, max_workers: int = USUAL_MAX_WORKERS) -> Off
 
 def moved(offer: Offer, pool: Pool, gpus: int) -> Offer:
     """Returns the same load and workers on other GPUs, over all of which the model is spread."""
-    setup = offer.setup.on(pool.hardware(gpus))
-    return replace(offer, setup=setup, plan=make_plan(setup), pool=pool)
+    case = offer.case.on(pool.hardware(gpus))
+    return replace(offer, case=case, plan=make_plan(case), pool=pool)
 
 
 def best_on(

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from vllm_worker.fit.case import Case, Parallel
+from vllm_worker.fit.hardware import Rates
+from vllm_worker.fit.memory import batch_limits
+from vllm_worker.fit.quantization import precision
+from vllm_worker.fit.variants import task_of
+from vllm_worker.fit.verdict import Plan
 from vllm_worker.model.shape import Shape
-from vllm_worker.plan.hardware import Rates
-from vllm_worker.plan.memory import batch_limits
-from vllm_worker.plan.quantization import precision
-from vllm_worker.plan.setup import Parallel, Setup
-from vllm_worker.plan.variants import task_of
-from vllm_worker.plan.verdict import Plan
 
 RANGE_FACTOR = 1.35  # to either side of an estimate
 # The rate of an embedder or a reranker has been held to no run. The range's top is about the card's peak.
@@ -82,20 +82,20 @@ def requests_held(plan: Plan, load: Load) -> int | None:
     return plan.budget.kv_layout.requests_held(plan.budget.kv_bytes, load.tokens) * Parallel.of(plan.options).data
 
 
-def requests_at_once(setup: Setup, plan: Plan, load: Load) -> int:
-    most = batch_limits(plan.options, setup.hardware).sequences * Parallel.of(plan.options).data
+def requests_at_once(case: Case, plan: Plan, load: Load) -> int:
+    most = batch_limits(plan.options, case.hardware).sequences * Parallel.of(plan.options).data
     held = requests_held(plan, load)
     return most if held is None else max(1, min(most, held))
 
 
-def estimate_speed(setup: Setup, plan: Plan, load: Load, constants: Constants = FITTED) -> Speed | None:
+def estimate_speed(case: Case, plan: Plan, load: Load, constants: Constants = FITTED) -> Speed | None:
     """Returns None for a card whose rates are not known, and for a model that does not start or writes no text."""
-    shape = setup.metadata.checkpoint.shape
-    rates = setup.hardware.rates
-    if plan.failure or not (shape and rates) or task_of(setup) != "text":
+    shape = case.metadata.checkpoint.shape
+    rates = case.hardware.rates
+    if plan.failure or not (shape and rates) or task_of(case) != "text":
         return None
-    steps = _Steps(setup, plan, shape, rates, constants)
-    running = min(load.users, requests_at_once(setup, plan, load))
+    steps = _Steps(case, plan, shape, rates, constants)
+    running = min(load.users, requests_at_once(case, plan, load))
     batch = max(1, running / Parallel.of(plan.options).data)
     decode_ms = steps.decode_ms(batch, load.input_tokens + load.output_tokens // 2)
     cached_tokens = load.cached_tokens if plan.options.get("enable_prefix_caching", True) else 0
@@ -108,19 +108,19 @@ def estimate_speed(setup: Setup, plan: Plan, load: Load, constants: Constants = 
     return Speed(token_ms, first_ms + queue_ms, 1000 * running * load.output_tokens / request_ms, queue_ms)
 
 
-def estimate_input_ms(setup: Setup, plan: Plan, tokens: int) -> float | None:
+def estimate_input_ms(case: Case, plan: Plan, tokens: int) -> float | None:
     """Returns how long one input keeps an embedder or a reranker busy, which is a prefill and nothing else."""
-    shape = setup.metadata.checkpoint.shape
-    rates = setup.hardware.rates
-    if plan.failure or not (shape and rates) or task_of(setup) != "pooling":
+    shape = case.metadata.checkpoint.shape
+    rates = case.hardware.rates
+    if plan.failure or not (shape and rates) or task_of(case) != "pooling":
         return None
-    prefill_ms = _Steps(setup, plan, shape, rates, FITTED).prefill_ms(tokens)
+    prefill_ms = _Steps(case, plan, shape, rates, FITTED).prefill_ms(tokens)
     return _HOST_MS_PER_INPUT + prefill_ms / Parallel.of(plan.options).data
 
 
 @dataclass(frozen=True)
 class _Steps:
-    setup: Setup
+    case: Case
     plan: Plan
     shape: Shape
     rates: Rates
@@ -164,7 +164,7 @@ class _Steps:
     def _weight_bytes(self, batch: float) -> float:
         """Counts what one GPU reads in a step: rows of the embedding, and only the experts that the tokens choose."""
         shape = self.shape
-        checkpoint = self.setup.metadata.checkpoint
+        checkpoint = self.case.metadata.checkpoint
         gpus = self.parallel.tensor * self.parallel.pipeline
         table = shape.vocab * shape.hidden
         table_bytes = 2 * table / gpus
@@ -183,8 +183,8 @@ class _Steps:
 
     @cached_property
     def _bits(self) -> int:
-        checkpoint = self.setup.metadata.checkpoint
-        online_bits = precision(checkpoint, self.plan.options, self.setup.hardware).online_bits
+        checkpoint = self.case.metadata.checkpoint
+        online_bits = precision(checkpoint, self.plan.options, self.case.hardware).online_bits
         return online_bits or (checkpoint.quantization and checkpoint.quantization.bits) or 16
 
     def _matrices_ms(self, tokens: float) -> float:
@@ -195,8 +195,8 @@ class _Steps:
 
     @cached_property
     def _gain_of_fewer_bits(self) -> int:
-        capability = self.setup.hardware.capability
-        method = precision(self.setup.metadata.checkpoint, self.plan.options, self.setup.hardware).method or ""
+        capability = self.case.hardware.capability
+        method = precision(self.case.metadata.checkpoint, self.plan.options, self.case.hardware).method or ""
         if self._bits == 8 and capability >= _FP8_CAPABILITY:
             return 2
         return 3 if "fp4" in method and capability >= _FP4_CAPABILITY else 1

@@ -6,7 +6,7 @@ from vllm_worker.cost.market import Market
 from vllm_worker.endpoint.api import RunPodApi, has_key
 from vllm_worker.endpoint.settings import Endpoint, Json
 from vllm_worker.failures import Code, Failure, invalid_request, quoted
-from vllm_worker.plan.hardware import pools_in_catalogue
+from vllm_worker.fit.hardware import pools_in_catalogue
 
 
 def todays_market(cuda: str, *, must_be_live: bool) -> Market:

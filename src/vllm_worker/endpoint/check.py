@@ -17,9 +17,9 @@ from vllm_worker.endpoint.planned import disk_gb
 from vllm_worker.endpoint.settings import Endpoint
 from vllm_worker.endpoint.variables import current, is_reference
 from vllm_worker.failures import Code, Failure, invalid_request
-from vllm_worker.plan.advice import advised_plan
-from vllm_worker.plan.hardware import Card, empty_cards
-from vllm_worker.plan.verdict import make_plan
+from vllm_worker.fit.advice import advised_plan
+from vllm_worker.fit.hardware import Card, empty_cards
+from vllm_worker.fit.verdict import make_plan
 
 Reading = PlannedModel | Failure | None  # None if the endpoint names no model
 
@@ -88,10 +88,10 @@ def lacks_disk(endpoint: Endpoint, model_gb: float) -> bool:
 
 def _flaw_on(card: Card, gpus: int, model: PlannedModel) -> Failure | None:
     if card.is_slice and gpus > 1:
-        failure = make_plan(model.setup_on(empty_cards(card, 1))).failure
+        failure = make_plan(model.case_on(empty_cards(card, 1))).failure
         fix = f"A model cannot be spread over MIG slices. Add {card.runpod_id} to `excluded_cards`."
         return failure and replace(failure, fix=fix)
-    return advised_plan(model.setup_on(empty_cards(card, gpus))).failure
+    return advised_plan(model.case_on(empty_cards(card, gpus))).failure
 
 
 def _check_scaling(new: Endpoint, old: Endpoint | None) -> None:

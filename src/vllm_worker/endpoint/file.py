@@ -26,7 +26,7 @@ from vllm_worker.endpoint.cached_model import caches_its_model, url_of
 from vllm_worker.endpoint.settings import FLASHBOOT, ITS_OWN_MODEL, LONGEST_IDLE_TIMEOUT_S, Endpoint, image_reference
 from vllm_worker.endpoint.variables import SECRET_REFERENCE, Variables, holds_secret, spelled, with_local_files
 from vllm_worker.failures import Code, Failure, quoted
-from vllm_worker.plan.hardware import find_pool
+from vllm_worker.fit.hardware import find_pool
 
 _LARGEST_FILE_BYTES = 2**20
 _AS_VARIABLES = {"model": "MODEL_NAME", "revision": "MODEL_REVISION"}

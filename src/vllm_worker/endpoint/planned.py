@@ -12,8 +12,8 @@ from vllm_worker.cost.speed import Load, requests_held
 from vllm_worker.endpoint.changes import with_cuda
 from vllm_worker.endpoint.settings import Endpoint
 from vllm_worker.endpoint.variables import Variables, current, for_planning, holds_secret, is_reference, is_setting
+from vllm_worker.fit.case import MOST_CONCURRENCY, SIZE_OPTIONS, Parallel
 from vllm_worker.logs import is_secret_name
-from vllm_worker.plan.setup import MOST_CONCURRENCY, SIZE_OPTIONS, Parallel
 
 HTTP_PORT = 80
 INIT_TIMEOUT = "RUNPOD_INIT_TIMEOUT"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vllm_worker.config import legacy
+from vllm_worker.config import worker_vllm
 from vllm_worker.config.deployment import worker_settings
 from vllm_worker.config.values import tidy
 from vllm_worker.cost import bill
@@ -123,8 +123,8 @@ def _warnings(new: Endpoint, old: Endpoint | None) -> Iterator[str]:
             f"Callers that ask for the model {lost[0]} will get 404. To go on serving that name, set "
             f"OPENAI_SERVED_MODEL_NAME_OVERRIDE={both}"
         )
-    for name in sorted(new.env.keys() & legacy.FALLBACKS.keys()):
-        todays = legacy.FALLBACKS[name]
+    for name in sorted(new.env.keys() & worker_vllm.FALLBACKS.keys()):
+        todays = worker_vllm.FALLBACKS[name]
         if new.env[name] and not (old and old.env.get(name) == new.env[name]):
             effect = f"{todays} is set too, and wins" if todays in tidy(new.env) else "It still works"
             yield f"{name} is an older name of {todays}. {effect}."

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from vllm_worker.config import legacy
+from vllm_worker.config import worker_vllm
 from vllm_worker.config.flags import is_reserved
 from vllm_worker.config.references import is_only_on_a_volume
 from vllm_worker.config.schema import Schema, shipped_schema
@@ -33,7 +33,7 @@ def is_setting(name: str, schema: Schema) -> bool:
     """Says whether the worker reads it, and it means the same there as on this machine."""
     is_flag = name.lower() in schema.flags and name.isupper() and not is_reserved(name.lower())
     is_read = is_flag or name in VARIABLES or name.startswith("VLLM_")
-    is_older_name = name in legacy.TRANSLATED or name in legacy.FALLBACKS
+    is_older_name = name in worker_vllm.TRANSLATED or name in worker_vllm.FALLBACKS
     return (is_read or is_older_name) and not _MACHINE_SPECIFIC.fullmatch(name)
 
 
@@ -44,7 +44,7 @@ def spelled(typed: str) -> str:
 
 def current(variables: Mapping[str, str]) -> Variables:
     """Returns those that are set, under today's names."""
-    return legacy.modernize(tidy(variables)).env
+    return worker_vllm.modernize(tidy(variables)).env
 
 
 def is_reference(text: str) -> bool:
@@ -100,7 +100,7 @@ def _content(path: Path) -> Variables:
         raise invalid_config(problems)
     for_the_listener = ("HOST", "PORT", "CONFIG")
     flags = {name: text for name, text in variables.items() if name not in for_the_listener}
-    return legacy.modernize(flags, from_form=False).env
+    return worker_vllm.modernize(flags, from_form=False).env
 
 
 def _joined(variables: Variables, content: Variables, *, content_wins: bool) -> Variables:
@@ -108,7 +108,7 @@ def _joined(variables: Variables, content: Variables, *, content_wins: bool) -> 
     given = {} if content_wins else current(variables)
     added = {name: text for name, text in content.items() if name not in given}
     joined = variables | added
-    for name in sorted(added.keys() - legacy.modernize(added).env.keys()):
+    for name in sorted(added.keys() - worker_vllm.modernize(added).env.keys()):
         text = joined.pop(name)
         flag = name.lower().replace("_", "-")
         words = {"true": f"--{flag}", "false": f"--no-{flag}"}.get(text.lower(), f"--{flag} {shlex.quote(text)}")

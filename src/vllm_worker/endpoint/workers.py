@@ -3,9 +3,9 @@
 import re
 from dataclasses import replace
 
-from vllm_worker.diagnosis.pasted_log import diagnose_log
 from vllm_worker.endpoint.api import RunPodApi
 from vllm_worker.endpoint.settings import Json
+from vllm_worker.engine.diagnosis.pasted_log import diagnose_log
 from vllm_worker.failures import Code, Failure
 
 # Docker's own words, which it writes in lower case. Python's errors of HTTP and of the system begin with a capital.

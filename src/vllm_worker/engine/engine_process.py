@@ -11,10 +11,10 @@ from typing import Any, cast
 
 from vllm_worker.config.flags import Options
 from vllm_worker.config.values import tidy
-from vllm_worker.diagnosis import causes
-from vllm_worker.diagnosis.remedies import CurrentSettings
 from vllm_worker.engine import protocol, stall
 from vllm_worker.engine.client import Client
+from vllm_worker.engine.diagnosis import causes
+from vllm_worker.engine.diagnosis.remedies import CurrentSettings
 from vllm_worker.engine.hang_watch import HangWatch
 from vllm_worker.engine.log_privacy import Censor
 from vllm_worker.engine.log_reader import LogReader
@@ -22,8 +22,8 @@ from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.spawner import ForkServer
 from vllm_worker.engine.trial import Trial
 from vllm_worker.failures import Failure
+from vllm_worker.fit.probe import oom_kills
 from vllm_worker.logs import warn_once
-from vllm_worker.plan.probe import oom_kills
 from vllm_worker.tasks import cleaning_up, first_of, is_set_within
 
 _TICK_S = 0.25

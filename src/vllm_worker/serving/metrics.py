@@ -10,7 +10,7 @@ from vllm_worker.config.features import FEATURES
 from vllm_worker.config.flags import as_text
 from vllm_worker.engine.engine import Engine
 from vllm_worker.failures import CODES, Fault
-from vllm_worker.plan.setup import SIZE_OPTIONS
+from vllm_worker.fit.case import SIZE_OPTIONS
 from vllm_worker.serving.worker import Worker
 from vllm_worker.supervision.supervisor import State
 from vllm_worker.units import GIB

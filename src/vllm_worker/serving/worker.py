@@ -17,10 +17,10 @@ from vllm_worker.config.settings import Settings, read_settings
 from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.spawner import Spawner
 from vllm_worker.failures import unexpected
+from vllm_worker.fit.case import MOST_CONCURRENCY
 from vllm_worker.jobs.memory import RequestMemory, limit_bytes
 from vllm_worker.jobs.running import Runner
 from vllm_worker.logs import log, log_bug
-from vllm_worker.plan.setup import MOST_CONCURRENCY
 from vllm_worker.startup.launcher import Launcher
 from vllm_worker.startup.time_limit import start_limit_s
 from vllm_worker.supervision.supervisor import State, Supervisor

@@ -21,10 +21,10 @@ from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import Options
 from vllm_worker.engine.installation import cache_home
 from vllm_worker.engine.protocol import is_portable
+from vllm_worker.fit.case import Case, StoredCache
+from vllm_worker.fit.start_mode import as_released, is_fast
+from vllm_worker.fit.verdict import make_plan
 from vllm_worker.logs import log
-from vllm_worker.plan.setup import Setup, StoredCache
-from vllm_worker.plan.start_mode import as_released, is_fast
-from vllm_worker.plan.verdict import make_plan
 from vllm_worker.startup.prepared import Prepared
 from vllm_worker.units import MIB
 
@@ -119,10 +119,10 @@ class CompileCache:
 
     def _kv_size_file(self, prepared: Prepared) -> Path | None:
         """There is none where the user sizes the cache, or where vLLM measures it at no cost."""
-        hardware = prepared.setup.hardware
+        hardware = prepared.case.hardware
         options = prepared.options
         is_sized = "kv_cache_memory_bytes" in options or "num_gpu_blocks_override" in options
-        measures_at_no_cost = hardware.device != "cuda" or prepared.setup.schema.sizes_cache_after_warmup
+        measures_at_no_cost = hardware.device != "cuda" or prepared.case.schema.sizes_cache_after_warmup
         if is_sized or measures_at_no_cost or not self.is_shared:
             return None
         circumstances = [
@@ -133,7 +133,7 @@ class CompileCache:
             prepared.deployment.raw_arguments,
             sorted(pair for pair in prepared.deployment.env.items() if _BEARS_ON_MEMORY.fullmatch(pair[0])),
         ]
-        if is_fast(prepared.setup, options):  # version 0.3 stored a size beside fewer graphs
+        if is_fast(prepared.case, options):  # version 0.3 stored a size beside fewer graphs
             circumstances.append(options["compilation_config"])
         return self.root / _KV_SIZES / hashlib.sha256(json.dumps(circumstances).encode()).hexdigest()[:16]
 
@@ -208,10 +208,10 @@ class CompileCache:
 
 
 def cache_for(prepared: Prepared) -> CompileCache:
-    return cache_of_plan(prepared.deployment, prepared.setup, prepared.options)
+    return cache_of_plan(prepared.deployment, prepared.case, prepared.options)
 
 
-def cache_of_plan(deployment: Deployment, setup: Setup, options: Options) -> CompileCache:
+def cache_of_plan(deployment: Deployment, case: Case, options: Options) -> CompileCache:
     if "VLLM_CACHE_ROOT" in deployment.env:
         return CompileCache(Path(deployment.env["VLLM_CACHE_ROOT"]), None)
     # A tool parser changes nothing that is compiled, and archives from before the worker chose one must be found.
@@ -219,27 +219,27 @@ def cache_of_plan(deployment: Deployment, setup: Setup, options: Options) -> Com
     return CompileCache.of(
         local=cache_home() / "vllm",
         volume=deployment.settings.base_path,
-        gpu=setup.hardware.name,
-        version=setup.schema.version,
-        options={name: value for name, value in as_released(setup, options).items() if name not in chosen},
+        gpu=case.hardware.name,
+        version=case.schema.version,
+        options={name: value for name, value in as_released(case, options).items() if name not in chosen},
         baked_dir=deployment.settings.baked_model_dir,
     )
 
 
-def with_stored_cache(deployment: Deployment, setup: Setup, paths: Options) -> Setup:
+def with_stored_cache(deployment: Deployment, case: Case, paths: Options) -> Case:
     """Looks for compiled code under each plan that could have stored some. `paths` completes a plan's options."""
-    if setup.start_mode == "fast" or setup.hardware.device == "cpu":
-        return setup
+    if case.start_mode == "fast" or case.hardware.device == "cpu":
+        return case
     if "VLLM_CACHE_ROOT" in deployment.env:  # the user's own, of whose plans nothing is known
         is_filled = Path(deployment.env["VLLM_CACHE_ROOT"], _COMPILED[0]).is_dir()
         if is_filled:
-            return replace(setup, stored_cache=StoredCache.WITH_VLLMS_GRAPHS)
-        return setup
+            return replace(case, stored_cache=StoredCache.WITH_VLLMS_GRAPHS)
+        return case
     for kind in StoredCache:
-        candidate = replace(setup, stored_cache=kind)
+        candidate = replace(case, stored_cache=kind)
         if cache_of_plan(deployment, candidate, make_plan(candidate).options | paths).stored:
             return candidate
-    return setup
+    return case
 
 
 def _copy_portable(source: Path, target: Path) -> None:

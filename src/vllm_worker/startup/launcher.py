@@ -17,9 +17,9 @@ from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.spawner import Spawner
 from vllm_worker.engine.trial import trial_for
 from vllm_worker.failures import Code, Failure
+from vllm_worker.fit.advice import advise_after_start
+from vllm_worker.fit.probe import probe
 from vllm_worker.logs import log
-from vllm_worker.plan.advice import advise_after_start
-from vllm_worker.plan.probe import probe
 from vllm_worker.startup import outcome, preflight, volume
 from vllm_worker.startup.attempt import Attempt, plan_attempt
 from vllm_worker.startup.compile_cache import CompileCache, cache_for
@@ -84,7 +84,7 @@ class Launcher:
             if failure.code == Code.UNSUPPORTED_MODEL and await self._mends_files():
                 return await self.launch(precautions)
             gpu_size = self._prepared.deployment.env.get("RUNPOD_GPU_SIZE", "")
-            raise advise_after_start(self._prepared.setup, failure, gpu_size) from None
+            raise advise_after_start(self._prepared.case, failure, gpu_size) from None
 
     async def close(self) -> None:
         """It raises no error."""
@@ -193,7 +193,7 @@ class Launcher:
         passed_trial = False
         if self._first:  # without a trial, an engine that every request kills would get each job blamed in turn
             trial = trial_for(process.facts, deployment.served_names[0])
-            on_cpu = self._prepared.setup.schema.device == "cpu"
+            on_cpu = self._prepared.case.schema.device == "cpu"
             passed_trial = await process.passes(trial, deployment.settings.engine_stall_timeout, on_cpu=on_cpu)
         if await process.is_down():
             raise await process.autopsy()
@@ -214,7 +214,7 @@ class Launcher:
         )
 
     def _new_process(self, attempt: Attempt) -> EngineProcess:
-        kernels = self._spawner.installation().kernels / str(self._prepared.setup.hardware.architecture)
+        kernels = self._spawner.installation().kernels / str(self._prepared.case.hardware.architecture)
         if "prebuilt_kernels" in attempt.spec.features:
             self._cache.link_kernels(kernels)
         else:
@@ -234,14 +234,14 @@ class Launcher:
 
     async def _wait_for_gpu_memory(self) -> None:
         """The driver frees a dead process's memory a little after the process is gone. Raises Failure."""
-        setup = self._prepared.setup
-        if setup.hardware.device != "cuda":
+        case = self._prepared.case
+        if case.hardware.device != "cuda":
             return
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_MEMORY_RETURN_S):  # the driver of a card that has hung may never answer
                 while True:
-                    now = await in_own_thread(partial(probe, setup.schema, self._environ))
-                    if now.free_bytes > setup.hardware.free_bytes - GIB // 4:
+                    now = await in_own_thread(partial(probe, case.schema, self._environ))
+                    if now.free_bytes > case.hardware.free_bytes - GIB // 4:
                         return
                     await asyncio.sleep(0.1)
 
@@ -262,5 +262,5 @@ class Launcher:
             return False
         self._has_checked_files = True
         log.warning("vLLM cannot load the model, so its files are checked against their hashes.")
-        self._prepared = await self._preflight(self._prepared.setup.schema, distrust=True)
+        self._prepared = await self._preflight(self._prepared.case.schema, distrust=True)
         return self._prepared.was_mended

@@ -3,16 +3,16 @@
 from dataclasses import asdict
 
 from vllm_worker.config.flags import AUTO_CONTEXT, Options, as_variables
-from vllm_worker.diagnosis.remedies import FP8_CACHE, LARGER_GPU, Remedy, advice
+from vllm_worker.engine.diagnosis.remedies import FP8_CACHE, LARGER_GPU, Remedy, advice
 from vllm_worker.engine.engine import Engine, StartReport
 from vllm_worker.engine.engine_process import EngineProcess
 from vllm_worker.engine.protocol import Facts
 from vllm_worker.failures import Code, Failure
+from vllm_worker.fit import report
+from vllm_worker.fit.case import Parallel
+from vllm_worker.fit.parsers import takes_tools
+from vllm_worker.fit.verdict import context_floor
 from vllm_worker.logs import log
-from vllm_worker.plan import report
-from vllm_worker.plan.parsers import takes_tools
-from vllm_worker.plan.setup import Parallel
-from vllm_worker.plan.verdict import context_floor
 from vllm_worker.startup.attempt import Attempt
 from vllm_worker.startup.prepared import Prepared
 from vllm_worker.units import gib
@@ -50,7 +50,7 @@ def check_context(prepared: Prepared, attempt: Attempt, facts: Facts, first: Fac
 
     is_chosen = prepared.options["max_model_len"] == AUTO_CONTEXT and facts.generates
     is_enforced = prepared.deployment.settings.fit_check == "enforce"
-    if is_chosen and is_enforced and length < context_floor(prepared.setup):
+    if is_chosen and is_enforced and length < context_floor(prepared.case):
         remedies = (Remedy(f"set MAX_MODEL_LEN={length} to accept that"), FP8_CACHE, LARGER_GPU)
         message = f"Beside the weights, the KV cache holds a context of only {length} tokens."
         return Failure(Code.MODEL_DOES_NOT_FIT, message, advice(remedies, attempt.settings), {"longest": length})
@@ -60,7 +60,7 @@ def check_context(prepared: Prepared, attempt: Attempt, facts: Facts, first: Fac
 def engine_of(
     prepared: Prepared, attempt: Attempt, process: EngineProcess, changes: Options, *, passed_trial: bool
 ) -> Engine:
-    setup = prepared.setup
+    case = prepared.case
     budget = prepared.plan.budget
     options = dict(attempt.settings.options)
 
@@ -72,17 +72,17 @@ def engine_of(
         phase_s=prepared.phase_s | process.output.phase_s,
         planned_gib={"weights_gib": gib(budget.weight_bytes), "kv_gib": gib(budget.kv_bytes)},
         lost_context_tokens=lost_context_tokens,
-        idle_gpus=max(0, setup.hardware.count - Parallel.of(options).gpus),
+        idle_gpus=max(0, case.hardware.count - Parallel.of(options).gpus),
     )
     return Engine(
         process=process,
         deployment=prepared.deployment,
-        schema=setup.schema,
-        metadata=setup.metadata,
+        schema=case.schema,
+        metadata=case.metadata,
         options=options,
         passed_trial=passed_trial,
-        takes_tools=takes_tools(setup.metadata),
-        gpu=setup.hardware.name,
+        takes_tools=takes_tools(case.metadata),
+        gpu=case.hardware.name,
         report=start_report,
     )
 
@@ -110,7 +110,7 @@ def _losses(prepared: Prepared, engine: Engine) -> list[str]:
             f"were planned, {because}. Set MAX_MODEL_LEN to give all workers the same."
         )
     if start_report.idle_gpus and "tensor_parallel_size" in start_report.changes:
-        gpus = prepared.setup.hardware.count
+        gpus = prepared.case.hardware.count
         losses.append(f"The worker leaves {start_report.idle_gpus} of its {gpus} GPUs idle {because}.")
     return losses
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from vllm_worker.config.flags import Options
-from vllm_worker.plan.memory import DEFAULT_UTILIZATION, Batch
+from vllm_worker.fit.memory import DEFAULT_UTILIZATION, Batch
 
 FEATURES_CHOICE = "engine_features"  # among the worker's own choices, all of its features
 LAST_RUNG = 3

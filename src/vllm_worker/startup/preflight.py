@@ -15,6 +15,11 @@ from vllm_worker.config.flags import Options
 from vllm_worker.config.schema import Schema
 from vllm_worker.engine.installation import cache_home
 from vllm_worker.failures import Code, Failure
+from vllm_worker.fit import report
+from vllm_worker.fit.advice import advised_plan, considering_the_pool
+from vllm_worker.fit.case import Case
+from vllm_worker.fit.probe import probe
+from vllm_worker.fit.verdict import Plan, make_plan
 from vllm_worker.logs import keep_secret, log
 from vllm_worker.model import adapter_weights, cache, prefetch
 from vllm_worker.model.download import Downloader
@@ -22,11 +27,6 @@ from vllm_worker.model.locate import Located
 from vllm_worker.model.parts import Parts, find_parts
 from vllm_worker.model.source import Folder, ObjectStore
 from vllm_worker.model.weights import joined_headers
-from vllm_worker.plan import report
-from vllm_worker.plan.advice import advised_plan, considering_the_pool
-from vllm_worker.plan.probe import probe
-from vllm_worker.plan.setup import Setup
-from vllm_worker.plan.verdict import Plan, make_plan
 from vllm_worker.startup import writable
 from vllm_worker.startup.compile_cache import with_stored_cache
 from vllm_worker.startup.prepared import Prepared
@@ -63,8 +63,8 @@ def prepare(
 
     hardware = probe(schema, environ)
     parts = find_parts(deployment, roots=roots, distrust=distrust)
-    setup = Setup.of(deployment, parts.metadata, hardware, schema)
-    plan = _accepted_plan(setup, deployment)
+    case = Case.of(deployment, parts.metadata, hardware, schema)
+    plan = _accepted_plan(case, deployment)
     downloader = Downloader(cache.download_roots(deployment.settings, deployment.env), silence_limit_s(deployment))
     downloader.check_space(parts.all)
     checked = time.monotonic()
@@ -74,14 +74,14 @@ def prepare(
     fixed = _paths(deployment, parts, downloader)
     fixed["allowed_media_domains"] = _NO_MEDIA_HOSTS
     fixed["disable_uvicorn_access_log"] = plan.options.get("disable_uvicorn_access_log", True)
-    setup = with_stored_cache(deployment, setup, fixed)
-    if setup.stored_cache:
-        plan = make_plan(setup)
-    for line in report.start_lines(setup, plan):
+    case = with_stored_cache(deployment, case, fixed)
+    if case.stored_cache:
+        plan = make_plan(case)
+    for line in report.start_lines(case, plan):
         log.info("%s Set START_MODE to choose otherwise.", line)
 
     was_mended = any(part.copy for part in parts.all)
-    prepared = Prepared(deployment, setup, plan, plan.options | fixed, phases="", was_mended=was_mended)
+    prepared = Prepared(deployment, case, plan, plan.options | fixed, phases="", was_mended=was_mended)
     _download_model(prepared, parts, downloader, on_set_up)
     return _with_times(prepared, checked - began, time.monotonic() - checked, downloader.fetched_bytes)
 
@@ -131,16 +131,16 @@ def _sets_up_without_weights(parts: Parts, options: Options) -> bool:
     return bool(names) and all(fnmatch(name, "model*.safetensors") for name in names)
 
 
-def _accepted_plan(setup: Setup, deployment: Deployment) -> Plan:
-    plan = advised_plan(setup)
-    log.info("%s", "\n  ".join([report.headline(setup, plan), *report.table(plan), *report.choices(plan)]))
+def _accepted_plan(case: Case, deployment: Deployment) -> Plan:
+    plan = advised_plan(case)
+    log.info("%s", "\n  ".join([report.headline(case, plan), *report.table(plan), *report.choices(plan)]))
     for note in plan.notes:
         log.warning("%s", note)
     if plan.failure and deployment.settings.fit_check == "enforce":
-        raise considering_the_pool(plan.failure, setup, deployment.env.get("RUNPOD_GPU_SIZE", ""))
+        raise considering_the_pool(plan.failure, case, deployment.env.get("RUNPOD_GPU_SIZE", ""))
     if plan.failure:
         log.warning("Starting despite this, as FIT_CHECK=warn: %s", plan.failure)
-    if not setup.metadata.has_chat_template and "chat_template" not in plan.options:
+    if not case.metadata.has_chat_template and "chat_template" not in plan.options:
         log.info("The model has no chat template, so chat requests will fail. CUSTOM_CHAT_TEMPLATE can supply one.")
     return plan
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import Options
-from vllm_worker.plan.setup import Setup
-from vllm_worker.plan.verdict import Plan, fallbacks
+from vllm_worker.fit.case import Case
+from vllm_worker.fit.verdict import Plan, fallbacks
 
 
 @dataclass(frozen=True)
 class Prepared:
     deployment: Deployment
-    setup: Setup
+    case: Case
     plan: Plan
     options: Options  # the plan's, with the paths of what is now on disk
     phases: str  # for the log
@@ -23,4 +23,4 @@ class Prepared:
 
     @functools.cached_property
     def fallbacks(self) -> dict[str, Options]:
-        return fallbacks(self.setup, self.plan)
+        return fallbacks(self.case, self.plan)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from vllm_worker.diagnosis.fixes import as_lasting_exception, is_of_the_system
-from vllm_worker.diagnosis.wording import is_only_a_death
+from vllm_worker.engine.diagnosis.fixes import as_lasting_exception, is_of_the_system
+from vllm_worker.engine.diagnosis.wording import is_only_a_death
 from vllm_worker.failures import Code, Failure, Fault
 from vllm_worker.startup.ladder import is_same_failure
 from vllm_worker.startup.precautions import Precautions

@@ -1,1 +1,0 @@
-"""From evidence, or from a log, to a failure."""
