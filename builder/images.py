@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from builder.vllm_source import parsers_by_architecture, unpack_source
-from vllm_worker import __version__
 from vllm_worker.config import images
 from vllm_worker.config.schema import Schema
 from vllm_worker.engine.installation import Installation
@@ -45,21 +44,11 @@ def _one_on_a_line(entries: dict[str, Any]) -> str:
     return "{\n" + ",\n".join(lines) + "\n}"
 
 
-def retire(image: images.Image) -> None:
-    """Its tags stay in registries, so `deploy` must still know them."""
-    text = images.file_of(image.name).read_text()
-    images.file_of_retired(image).write_text(text.replace("{\n", f'{{\n"replaced_in": "{__version__}",\n', 1))
-
-
 def main(name: str, engine_python: str) -> None:
     installation = Installation(Path(engine_python).absolute())
     schema = installation.stored_schema() or installation.describe(fill_registry_cache=True)
     with tempfile.TemporaryDirectory() as folder:
         text = description(schema, unpack_source(schema.version, Path(folder)))
-
-    outgoing = images.Image.read(images.file_of(name))
-    if outgoing.vllm != schema.version:
-        retire(outgoing)
     images.file_of(name).write_text(text)
 
 

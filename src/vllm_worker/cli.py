@@ -27,6 +27,7 @@ def make_parser() -> argparse.ArgumentParser:
     fit = add("fit", "Plan a model's memory, speed and cost on a GPU, or on all of RunPod's pools. Needs no GPU.")
     _add_plan_flags(fit)
     fit.add_argument("--image", help="plan for this image of the worker (default: the one that the model needs)")
+    fit.set_defaults(env=[], unset=[])
     fit.add_argument("--verbose", action="store_true", help="also every pool, the memory and the bill's choices")
     fit.add_argument("--json", action="store_true", help="print one JSON object")
     fit.add_argument("--write", metavar="FILE", help="write the recommended endpoint for deploy --file; - prints it")

@@ -97,7 +97,7 @@ class Cause:
 
 @dataclass(eq=False)
 class Failure(Exception):
-    code: str  # a Code, which released programs give as its text
+    code: Code
     message: str
     fix: str
     details: dict[str, Any] = field(default_factory=dict)

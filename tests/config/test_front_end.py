@@ -2,14 +2,15 @@ import re
 
 import pytest
 
+from tests.support.front_end import HONOURED_BY_THE_WORKER, HONOURED_BY_VLLM
 from vllm_worker.config import front_end, images
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.front_end import read_front_end
 from vllm_worker.engine.installation import engine_environment
 
 LISTS = [
-    front_end.HONOURED_BY_VLLM,
-    front_end.HONOURED_BY_THE_WORKER,
+    HONOURED_BY_VLLM,
+    HONOURED_BY_THE_WORKER,
     " ".join(front_end.WITHOUT_EFFECT.values()).split(),
     [switch.variable for switch in front_end.SWITCHES],
 ]

@@ -5,8 +5,9 @@ import os
 
 import pytest
 
+from tests.support.front_end import HONOURED_BY_THE_WORKER
 from tests.support.processes import run
-from vllm_worker.config import front_end, vllm_variables
+from vllm_worker.config import vllm_variables
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.engine.installation import Installation, engine_environment
 from vllm_worker.failures import Failure
@@ -29,7 +30,7 @@ def read(schema, **env):
 def test_vllm_reads_each_of_its_switches_as_it_was_meant(schema, typed, meant):
     switches = [name for name, kind in schema.variables.items() if kind in SWITCH_KINDS]
     env = engine_environment(dict.fromkeys(switches, typed), schema)
-    passed_on = [name for name in switches if name in env and name not in front_end.HONOURED_BY_THE_WORKER]
+    passed_on = [name for name in switches if name in env and name not in HONOURED_BY_THE_WORKER]
     assert len(passed_on) > 80
     printed = run(Installation.find(os.environ).python, "-c", READ_BY_VLLM, *passed_on, env=env)
     assert json.loads(printed.splitlines()[0]) == dict.fromkeys(passed_on, meant)

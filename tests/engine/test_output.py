@@ -2,6 +2,7 @@ import asyncio
 import os
 
 from vllm_worker.engine.diagnosis.causes import Evidence, diagnose_death, read_traceback
+from vllm_worker.engine.diagnosis.remedies import CurrentSettings
 from vllm_worker.engine.log_reader import LogReader
 from vllm_worker.engine.spawner import _LineReader
 
@@ -45,4 +46,4 @@ def test_a_death_inside_a_feature_names_it():
     error = read_traceback(
         fatal_record(*raising("KeyError: 1", "/x/vllm_worker/inside/features/guards.py")), was_ready=True
     )
-    assert diagnose_death(Evidence(True, [error]), {}).cause.feature == "guards"
+    assert diagnose_death(Evidence(True, [error]), CurrentSettings()).cause.feature == "guards"

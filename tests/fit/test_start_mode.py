@@ -2,17 +2,14 @@ import json
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from benchmarks import families
 from tests.support.models import LLAMA3_8B, case_for
 from vllm_worker.config import images
 from vllm_worker.config.schema import shipped_schema
 from vllm_worker.fit import report, variants
-from vllm_worker.fit.case import StoredCache
 from vllm_worker.fit.hardware import find_hardware
-from vllm_worker.fit.start_mode import choose_start, graph_sizes
+from vllm_worker.fit.start_mode import choose_start
 from vllm_worker.fit.verdict import fallbacks, make_plan
 
 POD = {"RUNPOD_POD_ID": "a", "WORKER_MODE": "http"}
@@ -82,21 +79,6 @@ def test_each_family_of_the_benchmark_is_a_variant_of_its_own(tmp_path):
     assert sorted(names) == sorted(table["variants"]), "run make images"
 
 
-def test_a_stored_cache_is_used_with_the_graphs_that_it_was_made_with(case):
-    with_ours = make_plan(replace(case(), stored_cache=StoredCache.WITH_OUR_GRAPHS)).options
-    assert with_ours["compilation_config"] == {"cudagraph_capture_sizes": graph_sizes(128, 256)}
-    assert "compilation_config" not in make_plan(replace(case(), stored_cache=StoredCache.WITH_VLLMS_GRAPHS)).options
-
-
 def test_the_users_own_word_wins_with_no_warning(case):
     plan = make_plan(case(ENFORCE_EAGER="true"))
     assert ("compilation_config" in plan.options, plan.notes) == (False, [])
-
-
-@given(st.integers(1, 2000), st.integers(1, 2000))
-def test_fuzz_few_graphs_cover_every_batch_with_little_padding(concurrency, sequences):
-    sizes = graph_sizes(concurrency, sequences)
-    assert len(sizes) <= 20
-    for batch in range(1, min(sequences, 512) + 1):
-        padded = next(size for size in sizes if size >= batch)
-        assert padded <= min(sequences, max(batch + 7, 1.5 * batch) if batch <= concurrency else 2 * batch)

@@ -12,6 +12,7 @@ from tests.support.processes import wait_until
 from vllm_worker.config.schema import WITHOUT_ENGINE
 from vllm_worker.engine import protocol
 from vllm_worker.engine.diagnosis.causes import Evidence, diagnose_death, read_traceback
+from vllm_worker.engine.diagnosis.remedies import CurrentSettings
 from vllm_worker.engine.installation import LAUNCHER
 from vllm_worker.fit.probe import probe
 from vllm_worker.units import GIB
@@ -45,7 +46,7 @@ def test_a_real_error_is_diagnosed_from_its_report_and_from_the_log(tmp_path, wh
     log = subprocess.run(command(what), env=env, capture_output=True, text=True).stderr
     reported = protocol.decode((tmp_path / "messages").read_text()).error
     for error in (reported, read_traceback(log.splitlines(), was_ready=True)):
-        failure = diagnose_death(Evidence(was_ready=True, errors=[error]), {})
+        failure = diagnose_death(Evidence(was_ready=True, errors=[error]), CurrentSettings())
         assert (failure.code, words in failure.message) == (code, True)
 
 

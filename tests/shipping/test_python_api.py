@@ -9,7 +9,7 @@ from vllm_worker.cli import main
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import shipped_schema
 from vllm_worker.engine.diagnosis import diagnose_log
-from vllm_worker.failures import CODES, Failure
+from vllm_worker.failures import CODES, Code, Failure
 from vllm_worker.fit.advice import advised_plan
 from vllm_worker.fit.case import Case
 from vllm_worker.fit.hardware import find_hardware
@@ -24,7 +24,7 @@ def verdict(model: str) -> str:
 
 failure: Failure | None = diagnose_log("torch.OutOfMemoryError: CUDA out of memory")
 assert failure and failure.code == "gpu_out_of_memory" and callable(main)
-assert CODES["engine_dead"].status == Failure("engine_dead", "It died.", "Retry.").status == 503
+assert CODES["engine_dead"].status == Failure(Code.ENGINE_DEAD, "It died.", "Retry.").status == 503
 """
 
 

@@ -1,6 +1,4 @@
-import hashlib
 import os
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +9,9 @@ from tests.support.models import TINY, case_for, repo_files, write_files
 from tests.support.processes import cli
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
-from vllm_worker.fit.case import StoredCache
 from vllm_worker.fit.hardware import find_hardware
 from vllm_worker.fit.verdict import make_plan
-from vllm_worker.startup.compile_cache import CompileCache, cache_for, cache_of_plan, with_stored_cache
-from vllm_worker.startup.prepared import Prepared
+from vllm_worker.startup.compile_cache import CompileCache, cache_of_plan, with_stored_cache
 
 GRAPH = "torch_compile_cache/key/graph.py"
 OF_COMPILERS = ("TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "CUDA_CACHE_PATH")
@@ -106,20 +102,7 @@ def test_a_baked_cache_needs_no_volume(new_worker, volume, tmp_path):
     assert (cache.root / GRAPH).read_bytes() == b"compiled"
 
 
-def test_an_archive_of_format_1_is_found_though_the_worker_now_chooses_a_tool_parser(tmp_path, volume):
-    place = volume / "vllm-cache/A40-vllm-0.32.0" / hashlib.sha256(b'{"max_model_len": -1}').hexdigest()[:16]
-    place.parent.mkdir(parents=True)
-    with zipfile.ZipFile(place.with_suffix(".zip"), "w") as archive:
-        archive.writestr(GRAPH, b"compiled")
-    case = case_for(tmp_path, TINY, 0.1, find_hardware("A40", 1), replace(WITHOUT_ENGINE, version="0.32.0"))
-    deployment = read_deployment({"MODEL_NAME": "org/model", "BASE_PATH": str(volume)}, WITHOUT_ENGINE)
-    options = {"max_model_len": -1, "tool_call_parser": "hermes", "enable_auto_tool_choice": True}
-    cache = replace(cache_for(Prepared(deployment, case, None, options, "")), root=tmp_path / "disk")
-    cache.restore(tmp_path / "modelinfos")
-    assert (cache.root / GRAPH).read_bytes() == b"compiled"
-
-
-def test_auto_compiles_only_where_a_cache_is_stored_and_with_that_caches_graphs(tmp_path, volume):
+def test_auto_compiles_only_where_a_cache_is_stored(tmp_path, volume):
     case = case_for(tmp_path, TINY, 0.1, find_hardware("A40", 1), replace(WITHOUT_ENGINE, version="0.32.0"))
     deployment = read_deployment({"MODEL_NAME": "org/model", "BASE_PATH": str(volume)}, WITHOUT_ENGINE)
 
@@ -127,28 +110,5 @@ def test_auto_compiles_only_where_a_cache_is_stored_and_with_that_caches_graphs(
         compile_and_publish(replace(cache_of_plan(deployment, case, options), root=tmp_path / "disk"))
         return make_plan(with_stored_cache(deployment, case, {})).options.get("compilation_config")
 
-    with_our_graphs = make_plan(replace(case, stored_cache=StoredCache.WITH_OUR_GRAPHS)).options
     assert compilation_with_a_cache_of(make_plan(case).options)["mode"] == 0
-    assert compilation_with_a_cache_of(with_our_graphs) == with_our_graphs["compilation_config"]  # as version 0.3 did
     assert compilation_with_a_cache_of({"max_model_len": -1}) is None
-
-
-def test_a_fast_start_opens_the_archive_of_version_0_3_but_measures_its_cache_anew(tmp_path, volume):
-    sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256]
-    config = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": sizes}
-    released = {"max_model_len": -1, "compilation_config": config}
-    case = case_for(tmp_path, TINY, 0.1, find_hardware("A40", 1), replace(WITHOUT_ENGINE, version="0.32.0"))
-    deployment = read_deployment({"MODEL_NAME": "org/model", "BASE_PATH": str(volume)}, WITHOUT_ENGINE)
-    plan = make_plan(case)
-    # To the worker, a config that the user has set is no fast start, and so is named as it always was.
-    earlier = Prepared(deployment, case.with_options({"compilation_config": config}), plan, released, "")
-    stored = replace(cache_for(earlier), root=tmp_path / "earlier")
-    stored.store_kv_bytes(earlier, 2**30)
-    write_files(stored.root, {"triton/key/kernel.cubin": b"built"})
-    stored.publish()
-
-    prepared = Prepared(deployment, case, plan, plan.options, "")
-    cache = replace(cache_for(prepared), root=tmp_path / "now")
-    cache.restore(tmp_path / "modelinfos")
-    assert (cache.root / "triton/key/kernel.cubin").read_bytes() == b"built"
-    assert (cache.stored_kv_bytes(earlier), cache.stored_kv_bytes(prepared)) == (2**30, None)

@@ -24,9 +24,8 @@ def run(args: Namespace) -> int:
     schema = _schema_of_this_image()
     deployment = read_deployment(os.environ, schema, baked=False)
     target = deployment.settings.baked_model_dir
-    folder = getattr(args, "compile_cache", None)
-    if folder:
-        _take_in(Path(folder), target / FOLDER)
+    if args.compile_cache:
+        _take_in(Path(args.compile_cache), target / FOLDER)
     # Not into BASE_PATH: a network volume mounted there would hide it.
     found = find_parts(deployment, roots=[target])
     failure = failure_on_any_card(Case.of(deployment, found.metadata, POOLS[0].hardware(), schema))

@@ -25,7 +25,7 @@ def _orders(args: Namespace) -> list[KernelOrder]:
     architectures = args.architectures or kernel_orders.ARCHITECTURES
     if args.vocabularies:
         return kernel_orders.orders_for_vocabularies(architectures, args.vocabularies)
-    if not getattr(args, "own_model", False):
+    if not args.own_model:
         return kernel_orders.orders_for_the_image(architectures)
 
     deployment = read_deployment(os.environ, shipped_schema())

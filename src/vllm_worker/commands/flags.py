@@ -49,8 +49,8 @@ def changes(args: Namespace) -> Changes:
         volume=_id_or_none(args.volume),
         registry=_id_or_none(args.registry),
         cached_model=args.cached_model,
-        env=with_local_files(_variables(getattr(args, "env", []))),
-        unset=tuple(spelled(unquote(name)) for name in getattr(args, "unset", [])),
+        env=with_local_files(_variables(args.env)),
+        unset=tuple(spelled(unquote(name)) for name in args.unset),
     )
 
 
@@ -78,7 +78,7 @@ def _variables(pairs: list[str]) -> Variables:
 def typed_settings(args: Namespace) -> Variables:
     """Returns those of the command itself, which win over the shell's."""
     model = unquote(args.model or "")
-    return _variables(getattr(args, "env", [])) | ({"MODEL_NAME": model} if model else {})
+    return _variables(args.env) | ({"MODEL_NAME": model} if model else {})
 
 
 def all_settings(args: Namespace) -> Variables:

@@ -13,7 +13,7 @@ _TEST_INPUT_FILE = Path("test_input.json")  # the SDK's convention
 
 
 def run(args: Namespace) -> int:
-    words = getattr(args, "start_command", None)
+    words = args.start_command
     if words:
         is_unsplit = len(words) == 1
         os.environ[start_command.VARIABLE] = words[0] if is_unsplit else shlex.join(words)

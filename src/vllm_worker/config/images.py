@@ -1,6 +1,5 @@
 """The published images, and what their vLLM offers. `make images` writes their files from the official builds."""
 
-import functools
 import json
 import re
 from collections.abc import Collection
@@ -8,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vllm_worker.config.values import version_numbers
+from packaging.version import Version
 
 # vLLM serves one head of an architecture with the implementation of another.
 _HEAD = re.compile(r"(For[A-Z]\w*|LMHeadModel|ChatModel|EmbeddingModel|RewardModel|ClassificationModel|Model)$")
@@ -24,7 +23,6 @@ class Image:
     architectures: list[str]
     variables: dict[str, str] = field(default_factory=dict)  # the kinds of vLLM's own, such as VLLM_USE_DEEP_GEMM
     parsers: dict[str, list[str | None]] = field(default_factory=dict)  # of its recipes, by architecture
-    replaced_in: str | None = None  # the worker's first version whose image of this name has another vLLM
     names: dict[str, list[str]] = field(default_factory=dict)  # by the fields of a Schema, such as tool_parsers
     reasoning_tokens: dict[str, list[str]] = field(default_factory=dict)
 
@@ -47,20 +45,9 @@ def file_of(name: str) -> Path:
     return _FOLDER / f"image_{name}.json"
 
 
-def file_of_retired(image: Image) -> Path:
-    return _FOLDER / f"image_{image.name}_{image.vllm}.json"
-
-
 DEFAULT = Image.read(file_of("default"))
 NEXT = Image.read(file_of("next"))
 NEWER_IMAGE = f"an image with a newer vLLM (a tag that ends in {NEXT.tag_suffix}, or the build argument VLLM_VERSION)"
-
-
-@functools.cache
-def retired() -> list[Image]:
-    """Returns those of earlier releases, the oldest first. Their tags can still be deployed."""
-    images = [Image.read(file) for file in _FOLDER.glob("image_*_*.json")]
-    return sorted(images, key=lambda image: version_numbers(image.replaced_in or ""))
 
 
 def implements(known: Collection[str], architectures: Collection[str]) -> bool:
@@ -74,17 +61,25 @@ def needed_for(architectures: Collection[str]) -> Image | None:
     return having[0] if len(having) == 1 else None
 
 
+def _tag_of(reference: str) -> str:
+    return reference.partition("@")[0].rpartition("/")[2].partition(":")[2].lower()
+
+
 def named_by(reference: str) -> Image | None:
     """Goes by the tags that are published. An image with another tag may have been built on any vLLM."""
-    tag = reference.partition("@")[0].rpartition("/")[2].partition(":")[2].lower()
-    named_vllm = re.search(r"vllm\d+\.\d+", tag)
-    if named_vllm:
-        return next((image for image in (NEXT, *retired()) if image.tag_suffix == f"-{named_vllm[0]}"), None)
+    tag = _tag_of(reference)
+    if re.search(rf"{re.escape(NEXT.tag_suffix)}(?!\d)", tag):
+        return NEXT
+    return DEFAULT if re.fullmatch(r"v\d+\.\d+\.\d+(-cu\d+)?", tag) else None
 
-    release = re.fullmatch(r"v(\d+\.\d+\.\d+)(-cu\d+)?", tag)
-    if release is None:
-        return None
-    for image in retired():
-        if image.name == "default" and version_numbers(release[1]) < version_numbers(image.replaced_in or ""):
-            return image
-    return DEFAULT
+
+def stated_cuda(reference: str) -> str | None:
+    """Returns the least version that a host must have, if the tag shows it. Any later vLLM needs the newer image's."""
+    tag = _tag_of(reference)
+    cuda = re.search(r"-cu(\d\d)(\d)\b", tag)
+    if cuda:
+        return f"{cuda[1]}.{cuda[2]}"
+    vllm = re.search(r"vllm(\d+\.\d+)", tag)
+    if vllm:
+        return NEXT.cuda if Version(vllm[1]) > Version(DEFAULT.vllm) else DEFAULT.cuda
+    return DEFAULT.cuda if named_by(reference) else None

@@ -94,10 +94,7 @@ def read_model(variables: Mapping[str, str], image_name: str, checkpoint_gib: fl
 
 def cuda_for(image_name: str, otherwise: images.Image = images.DEFAULT) -> str:
     """Returns the least version that a host must have for this image."""
-    older = re.search(r"-cu(\d\d)(\d)\b", image_name)
-    if older:
-        return f"{older[1]}.{older[2]}"
-    return (images.named_by(image_name) or otherwise).cuda
+    return images.stated_cuda(image_name) or otherwise.cuda
 
 
 def _schema_of(image: images.Image, image_name: str, variables: Mapping[str, str]) -> Schema:

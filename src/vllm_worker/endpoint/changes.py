@@ -27,7 +27,7 @@ def with_image(endpoint: Endpoint, image: str | None) -> Endpoint:
     if not image:
         return endpoint
     new = replace(endpoint, image=image)
-    if images.named_by(image) and version_numbers(cuda_for(image)) > version_numbers(cuda_for(endpoint.image)):
+    if images.stated_cuda(image) and version_numbers(cuda_for(image)) > version_numbers(cuda_for(endpoint.image)):
         return with_cuda(new, cuda_for(image))
     return new
 

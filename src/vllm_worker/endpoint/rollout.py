@@ -244,6 +244,6 @@ def _answer(worker: str | None, reply: object) -> Answer | None:
             return Answer(worker, tuple(model["id"] for model in models))
         case {"error": {"code": str(code), "message": str(message), "fix": str(fix), **more}} if code in CODES:
             is_retryable = bool(more.get("retryable"))
-            failure = Failure(code, message, fix, recurs=not is_retryable, may_pass_elsewhere=is_retryable)
+            failure = Failure(Code(code), message, fix, recurs=not is_retryable, may_pass_elsewhere=is_retryable)
             return Answer(worker, failure=failure)
     return None

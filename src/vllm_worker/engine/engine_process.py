@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from vllm_worker.config.flags import Options
 from vllm_worker.config.values import tidy
 from vllm_worker.engine import protocol, stall
 from vllm_worker.engine.client import Client
@@ -37,9 +36,9 @@ class EngineProcess:
 
     facts: Facts
 
-    def __init__(self, server: ForkServer, options: Options | CurrentSettings) -> None:
+    def __init__(self, server: ForkServer, settings: CurrentSettings) -> None:
         self._server = server
-        self._settings = CurrentSettings.of(options)
+        self._settings = settings
         # Socket paths are limited to 107 bytes, and TMPDIR can be long.
         self._folder = Path(tempfile.mkdtemp(prefix="vllm-worker-", dir="/tmp"))
         self._hold_file = self._folder / "hold"

@@ -3,7 +3,6 @@
 import contextlib
 import re
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from typing import Literal
 
 from vllm_worker.config.deployment import Deployment
@@ -41,11 +40,6 @@ class Parallel:
         return expert_share / self.gpus + (1 - expert_share) / (self.tensor * self.pipeline)
 
 
-class StoredCache(Enum):
-    WITH_VLLMS_GRAPHS = auto()
-    WITH_OUR_GRAPHS = auto()  # as version 0.3 stored it
-
-
 @dataclass(frozen=True)
 class Case:
     metadata: Metadata
@@ -57,11 +51,9 @@ class Case:
     cpu_kv_cache_gib: int | None = None
     unjudged_arguments: tuple[str, ...] = ()
     adapters_on_request: bool = False
-    starts_fast: bool = False
-    always_compiles: bool = False
+    start_mode: Literal["auto", "fast", "throughput"] = "auto"
     is_serverless: bool = True
-    concurrency: int | None = None  # the most requests that run at once, where the worker bounds them
-    stored_cache: StoredCache | None = None  # of compiled code for this plan
+    has_stored_cache: bool = False  # of compiled code for this plan
     has_fused_norm: bool = True  # the feature
     never_stops: bool = False  # it is one of an endpoint's active workers
 
@@ -72,9 +64,6 @@ class Case:
         with contextlib.suppress(KeyError, ValueError):
             cpu_kv_cache_gib = parse_int(env["VLLM_CPU_KVCACHE_SPACE"])
         settings = deployment.settings
-        concurrency = settings.max_concurrency
-        if concurrency is None and settings.worker_mode == "queue":
-            concurrency = MOST_CONCURRENCY
         return cls(
             metadata,
             deployment.options,
@@ -85,18 +74,10 @@ class Case:
             cpu_kv_cache_gib=cpu_kv_cache_gib,
             unjudged_arguments=tuple(deployment.raw_arguments),
             adapters_on_request=bool(settings.lora_sources),
-            starts_fast=settings.start_mode == "fast",
-            always_compiles=settings.start_mode == "throughput",
+            start_mode=settings.start_mode,
             is_serverless=_is_serverless(deployment),
-            concurrency=concurrency,
             has_fused_norm="fused_norm" in settings.features,
         )
-
-    @property
-    def start_mode(self) -> Literal["auto", "fast", "throughput"]:
-        if self.starts_fast:
-            return "fast"
-        return "throughput" if self.always_compiles else "auto"
 
     def with_options(self, changes: Options) -> "Case":
         return replace(self, options=self.options | changes)

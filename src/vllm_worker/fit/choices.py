@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, field
 
 from vllm_worker.config.flags import AUTO, AUTO_CONTEXT, Options
-from vllm_worker.failures import Code, Failure, invalid_config
+from vllm_worker.failures import Code, Failure, Problem, invalid_config
 from vllm_worker.fit import memory, start_mode
 from vllm_worker.fit.case import OTHER_GPUS, OTHER_MODEL, Case, Parallel
 from vllm_worker.fit.engine_checks import needs_expert_parallel, sequences_with_state, splits_cleanly
-from vllm_worker.fit.parsers import HARMLESS_TOOL_PARSERS, contradicts, needs_tool_parser, parsers_for
+from vllm_worker.fit.parsers import HARMLESS_TOOL_PARSERS, contradicts, parsers_for
 from vllm_worker.fit.quantization import flag_for_engine
 from vllm_worker.model.shape import Shape
 from vllm_worker.units import GIB, gib
@@ -28,7 +28,8 @@ def choose(case: Case) -> Choices:
     """Raises Failure for explicit values that cannot work here."""
     choices = with_parsers(case)
     if choices.options.get("enable_auto_tool_choice") and "tool_call_parser" not in choices.options:
-        raise invalid_config([needs_tool_parser(case.metadata.checkpoint.name)])
+        fix = "Set TOOL_CALL_PARSER to the parser that the model's card names."
+        raise invalid_config([Problem("TOOL_CALL_PARSER", "ENABLE_AUTO_TOOL_CHOICE needs TOOL_CALL_PARSER.", fix)])
     _quantization(case, choices)
     _lora_rank(case, choices)
     if case.adapters_on_request:

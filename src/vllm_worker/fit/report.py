@@ -3,7 +3,6 @@
 from typing import Any
 
 from vllm_worker.config.flags import as_text, as_variables
-from vllm_worker.fit.advice import PoolPlan
 from vllm_worker.fit.case import Case
 from vllm_worker.fit.start_mode import choose_start
 from vllm_worker.fit.verdict import Plan
@@ -92,18 +91,3 @@ def bar(plan: Plan, total_bytes: int, width: int = _BAR_WIDTH) -> str:
 
 
 LEGEND = "# weights  + overhead  = KV cache  . left free"
-
-
-def pool_rows(plans: list[PoolPlan]) -> list[str]:
-    """Returns a plain table of the pools, which goes by memory alone."""
-    rows = [f"{'pool':<14}{'GPUs':>4}{'$/hour':>8}  {'verdict':<13}{'context':>8}  memory of one GPU"]
-    for found in plans:
-        price = found.pool.usd_per_hour(found.count)
-        plan = found.plan
-        length = f"{plan.max_model_len:,}" if plan.max_model_len else "?"
-        context = "-" if plan.failure else length
-        rows.append(
-            f"{found.pool.id:<14}{found.count:>4}{f'{price:.2f}' if price else '?':>8}  {verdict(plan):<13}"
-            f"{context:>8}  {bar(plan, found.pool.hardware().total_bytes, 28)}"
-        )
-    return rows

@@ -5,7 +5,7 @@ from typing import Literal
 
 from vllm_worker.config.flags import Options
 from vllm_worker.fit import variants
-from vllm_worker.fit.case import Case, Parallel, StoredCache
+from vllm_worker.fit.case import Case, Parallel
 from vllm_worker.fit.memory import batch_limits
 
 NO_COMPILER = 0  # vLLM's compilation mode
@@ -16,10 +16,6 @@ _FUSES_ALL_REDUCE = (9, 10)  # the major capabilities of Hopper and of Blackwell
 
 # A step is padded to the next size. That is free while it only waits for the weights, so small ones lie further apart.
 _FAST_SIZES = [1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512]
-_RELEASED_FAST_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256]
-_DENSE_SIZES = (1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512)
-_LEAST_MISSED = (56, 40, 112, 224)
-_MAX_GRAPHS = 20
 
 
 @dataclass(frozen=True)
@@ -59,7 +55,7 @@ def rests_on_fused_norm(case: Case) -> bool:
 
 
 def _why_to_compile(case: Case, options: Options) -> str | None:
-    if case.stored_cache:
+    if case.has_stored_cache:
         return "a compile cache for this plan is stored"
     if not case.is_serverless:
         return "this is no serverless worker, so it starts seldom"
@@ -93,21 +89,12 @@ def fuses_all_reduce(case: Case, options: Options) -> bool:
 
 def compilation_config(case: Case, options: Options) -> Options | None:
     """Returns None where vLLM's own default stands."""
-    if compilation_settings(case) or variants.is_never_compiled(case):
+    if choose_start(case, options).mode != "fast":
         return None
-    has_own_sizes = any(name in options for name in _GRAPH_SIZE_OPTIONS)
-    if choose_start(case, options).mode == "fast":
-        config: Options = {"mode": NO_COMPILER, "cudagraph_mode": "FULL_AND_PIECEWISE"}
-        if not has_own_sizes:
-            config |= sizes_config(_FAST_SIZES, case, options)
-        return config
-
-    # Version 0.3 compiled with sizes of its own. They are a part of vLLM's key, so its stored code needs them.
-    had_our_sizes = not has_own_sizes and options.get("performance_mode") != "interactivity"
-    if case.stored_cache is not StoredCache.WITH_OUR_GRAPHS or not had_our_sizes:
-        return None
-    sequences = batch_limits(options, case.hardware).sequences
-    return {"cudagraph_capture_sizes": graph_sizes(case.concurrency or sequences, sequences)}
+    config: Options = {"mode": NO_COMPILER, "cudagraph_mode": "FULL_AND_PIECEWISE"}
+    if not any(name in options for name in _GRAPH_SIZE_OPTIONS):
+        config |= sizes_config(_FAST_SIZES, case, options)
+    return config
 
 
 def sizes_config(sizes: list[int], case: Case, options: Options) -> Options:
@@ -125,25 +112,3 @@ def is_fast(case: Case, options: Options) -> bool:
     """Says whether these options hold the worker's own choice not to compile."""
     is_ours = "compilation_config" not in case.options
     return is_ours and options.get("compilation_config", {}).get("mode") == NO_COMPILER
-
-
-def as_released(case: Case, options: Options) -> Options:
-    """Returns the options by which a plan's cache is named. Volumes have a fast start's under those of version 0.3."""
-    if not is_fast(case, options):
-        return options
-    config = options["compilation_config"] | {"cudagraph_mode": "FULL_DECODE_ONLY"}
-    if "cudagraph_capture_sizes" in config:
-        config["cudagraph_capture_sizes"] = _RELEASED_FAST_SIZES
-    return options | {"compilation_config": config}
-
-
-def graph_sizes(concurrency: int, sequences: int) -> list[int]:
-    """They are dense up to the jobs that run at once. Above that, only prefills and requests for several choices go."""
-    largest = min(2 * sequences, _DENSE_SIZES[-1])  # as in vLLM
-    dense_until = next((size for size in _DENSE_SIZES if size >= min(concurrency, sequences)), largest)
-    sizes = {size for size in _DENSE_SIZES if size <= largest and (size <= dense_until or size.bit_count() == 1)}
-    sizes.add(min(sequences, largest))  # a full batch must not fall between two graphs
-    for size in _LEAST_MISSED:
-        if len(sizes) > _MAX_GRAPHS and size != sequences:
-            sizes.remove(size)
-    return sorted(sizes)

@@ -1,6 +1,6 @@
 """The five shapes of a job's input, read into one kind of call."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_worker.config.front_end import FrontEnd
@@ -38,7 +38,6 @@ class Call:
     warnings: tuple[str, ...] = ()
     metadata: Body | None = None  # it comes back with the result
     model_id: str | None = None  # of /v1/models/ID
-    trace_headers: dict[str, str] = field(default_factory=dict)  # a released way to give some of `headers`
     headers: Headers | None = None  # the caller's, in HTTP mode
     opened: Opened | None = None
 
@@ -71,8 +70,6 @@ def read_job(job_input: Any, front_end: FrontEnd | None = None) -> Call:
 
 
 def _routed(typed_route: str, body: Body | None, method: str | None, front_end: FrontEnd | None) -> Call:
-    if typed_route == routes.INVOCATIONS and not body:  # the released `smoke` asks so for a route that is refused
-        raise routes.not_served(typed_route, "GET")
     path = front_end and routes.opened_route(typed_route, front_end, over_http=False)
     if not path:
         return read_request(typed_route, body, method)

@@ -14,7 +14,6 @@ from vllm_worker.engine import protocol
 from vllm_worker.failures import Failure, invalid_request, quoted
 from vllm_worker.jobs.calls import Body
 
-MAX_DEPTH = Settings.model_fields["max_json_depth"].default
 _LISTS_IN_ALL = 8  # a request may hold this many lists of the greatest length
 # Compiling a schema grows with the square of an object's properties, and with each repeat that it must make.
 _NODES_PER_PROPERTY = 100

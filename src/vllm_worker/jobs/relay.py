@@ -78,7 +78,7 @@ async def _ask(job: Job, engine: Engine) -> Any:
 
 def _request(job: Job, engine: Engine) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
     call = job.call
-    headers = CIMultiDict(call.headers or call.trace_headers)
+    headers = CIMultiDict(call.headers or ())
     # vLLM builds the ids of its reply and of its trace from this header, or else from the body's request_id.
     if job.id and ("X-Request-Id" in headers or not (job.body or {}).get("request_id")):
         headers["X-Request-Id"] = printable(job.id)

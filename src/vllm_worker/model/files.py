@@ -45,10 +45,6 @@ def _is_redundant(name: str, names: Collection[str], weights: Collection[str]) -
     return as_safetensors != name and as_safetensors in names
 
 
-def support_files(source: Source) -> list[str]:
-    return wanted_files(source.files, ())
-
-
 def has_tokenizer(source: Source) -> bool:
     if any(_TOKENIZER.fullmatch(name) for name in source.files - _ABOUT_A_TOKENIZER):
         return True

@@ -48,7 +48,7 @@ class Shape:
     experts: int
     tied_head: bool
     caches: tuple[Layers, ...]
-    cache_is_certain: bool
+
     encoder_values: int  # image patches times the width of the vision tower
     parameters: int  # estimated
     expert_parameters: int = 0
@@ -98,7 +98,6 @@ def read_shape(config: Config) -> Shape | None:
         experts=experts.count,
         tied_head=tied,
         caches=() if _is_encoder(config) else read_caches(text, layers, heads, kv_heads, head_size),
-        cache_is_certain=not unknown_layers(text),
         encoder_values=_encoder_values(config),
         parameters=attention + dense + experts.parameters + vocab * hidden * (1 if tied else 2),
         expert_parameters=experts.parameters,

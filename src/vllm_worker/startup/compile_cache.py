@@ -21,8 +21,7 @@ from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import Options
 from vllm_worker.engine.installation import cache_home
 from vllm_worker.engine.protocol import is_portable
-from vllm_worker.fit.case import Case, StoredCache
-from vllm_worker.fit.start_mode import as_released, is_fast
+from vllm_worker.fit.case import Case
 from vllm_worker.fit.verdict import make_plan
 from vllm_worker.logs import log
 from vllm_worker.startup.prepared import Prepared
@@ -133,8 +132,6 @@ class CompileCache:
             prepared.deployment.raw_arguments,
             sorted(pair for pair in prepared.deployment.env.items() if _BEARS_ON_MEMORY.fullmatch(pair[0])),
         ]
-        if is_fast(prepared.case, options):  # version 0.3 stored a size beside fewer graphs
-            circumstances.append(options["compilation_config"])
         return self.root / _KV_SIZES / hashlib.sha256(json.dumps(circumstances).encode()).hexdigest()[:16]
 
     def restore(self, registry_cache: Path) -> None:
@@ -214,32 +211,26 @@ def cache_for(prepared: Prepared) -> CompileCache:
 def cache_of_plan(deployment: Deployment, case: Case, options: Options) -> CompileCache:
     if "VLLM_CACHE_ROOT" in deployment.env:
         return CompileCache(Path(deployment.env["VLLM_CACHE_ROOT"]), None)
-    # A tool parser changes nothing that is compiled, and archives from before the worker chose one must be found.
-    chosen = {"tool_call_parser", "enable_auto_tool_choice"} - deployment.options.keys()
     return CompileCache.of(
         local=cache_home() / "vllm",
         volume=deployment.settings.base_path,
         gpu=case.hardware.name,
         version=case.schema.version,
-        options={name: value for name, value in as_released(case, options).items() if name not in chosen},
+        options=options,
         baked_dir=deployment.settings.baked_model_dir,
     )
 
 
 def with_stored_cache(deployment: Deployment, case: Case, paths: Options) -> Case:
-    """Looks for compiled code under each plan that could have stored some. `paths` completes a plan's options."""
+    """Looks for compiled code under the plan that would have stored it. `paths` completes a plan's options."""
     if case.start_mode == "fast" or case.hardware.device == "cpu":
         return case
+    compiled = replace(case, has_stored_cache=True)
     if "VLLM_CACHE_ROOT" in deployment.env:  # the user's own, of whose plans nothing is known
-        is_filled = Path(deployment.env["VLLM_CACHE_ROOT"], _COMPILED[0]).is_dir()
-        if is_filled:
-            return replace(case, stored_cache=StoredCache.WITH_VLLMS_GRAPHS)
-        return case
-    for kind in StoredCache:
-        candidate = replace(case, stored_cache=kind)
-        if cache_of_plan(deployment, candidate, make_plan(candidate).options | paths).stored:
-            return candidate
-    return case
+        is_stored = Path(deployment.env["VLLM_CACHE_ROOT"], _COMPILED[0]).is_dir()
+    else:
+        is_stored = cache_of_plan(deployment, compiled, make_plan(compiled).options | paths).stored is not None
+    return compiled if is_stored else case
 
 
 def _copy_portable(source: Path, target: Path) -> None:

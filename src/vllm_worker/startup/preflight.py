@@ -75,7 +75,7 @@ def prepare(
     fixed["allowed_media_domains"] = _NO_MEDIA_HOSTS
     fixed["disable_uvicorn_access_log"] = plan.options.get("disable_uvicorn_access_log", True)
     case = with_stored_cache(deployment, case, fixed)
-    if case.stored_cache:
+    if case.has_stored_cache:
         plan = make_plan(case)
     for line in report.start_lines(case, plan):
         log.info("%s Set START_MODE to choose otherwise.", line)

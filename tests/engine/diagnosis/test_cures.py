@@ -120,7 +120,7 @@ def test_the_start_after_a_hang_on_two_cards_has_peer_to_peer_off():
 def test_an_error_that_only_passes_through_a_feature_counts_against_it_if_no_rule_knows_it(error, package, feature):
     kind, _, message = error.partition(": ")
     raised = {"chain": [{"types": [kind], "message": message}], "functions": [], "features": ["early_setup"]}
-    assert diagnose_death(Evidence(False, [raised | {"package": package}]), {}).cause.feature == feature
+    assert diagnose_death(Evidence(False, [raised | {"package": package}]), CurrentSettings()).cause.feature == feature
 
 
 def test_a_fork_that_cannot_use_the_card_or_stands_idle_points_to_that_feature():

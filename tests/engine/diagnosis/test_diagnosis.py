@@ -10,6 +10,7 @@ from tests.support.strategies import text_of
 from vllm_worker.engine.diagnosis import pasted_log
 from vllm_worker.engine.diagnosis.causes import Evidence, diagnose_death
 from vllm_worker.engine.diagnosis.pasted_log import diagnose_log
+from vllm_worker.engine.diagnosis.remedies import CurrentSettings
 
 OOM = (
     "CUDA out of memory. Tried to allocate 1.50 GiB. GPU 0 has a total capacity of 23.52 GiB "
@@ -95,11 +96,13 @@ def raised(types, message):
     ],
 )
 def test_kinds_of_death_are_told_apart(evidence, code):
-    assert diagnose_death(Evidence(was_ready=True, **evidence), {}).code == code
+    assert diagnose_death(Evidence(was_ready=True, **evidence), CurrentSettings()).code == code
 
 
 def test_a_signal_is_named():
-    assert diagnose_death(Evidence(was_ready=True, exit_codes=[-signal.SIGFPE]), {}).details == {"signal": "SIGFPE"}
+    assert diagnose_death(Evidence(was_ready=True, exit_codes=[-signal.SIGFPE]), CurrentSettings()).details == {
+        "signal": "SIGFPE"
+    }
 
 
 HOSTILE = text_of("\n", " ", "(1/0 GiB)", "..", "{how}", "9" * 30, *(text for text, _, _ in LOGS))
@@ -109,7 +112,10 @@ HOSTILE = text_of("\n", " ", "(1/0 GiB)", "..", "{how}", "9" * 30, *(text for te
 def test_fuzz_a_requests_words_never_steer_the_diagnosis_or_reach_a_caller(words):
     for errors in (raised(["ValueError"], words), raised(["RuntimeError"], f"Bad value: {words}")):
         evidence = Evidence(was_ready=True, errors=errors, output=words.split("\n"), exit_codes=[1])
-        assert diagnose_death(evidence, {}).message == f"The engine died of {errors[0]['chain'][0]['types'][0]}."
+        assert (
+            diagnose_death(evidence, CurrentSettings()).message
+            == f"The engine died of {errors[0]['chain'][0]['types'][0]}."
+        )
 
 
 @given(HOSTILE)
@@ -177,13 +183,18 @@ def test_a_serving_engines_exception_is_quoted_without_the_requests_words():
         "literals": "The stop is bad",
     }
     evidence = Evidence(True, [{"chain": [link], "functions": []}], requests=[{"prompt": "The bad\nzanzibar"}])
-    assert diagnose_death(evidence, {}).message == "The engine died of ValueError: The stop … of … is bad at step …."
+    assert (
+        diagnose_death(evidence, CurrentSettings()).message
+        == "The engine died of ValueError: The stop … of … is bad at step …."
+    )
 
 
 @pytest.mark.parametrize("ids", ["[9707, 11, 1879]", "tensor([9707,   11])", "9707", "{9707: 11}", "id=9707."])
 def test_token_ids_are_hidden_and_sizes_are_not(ids):
     link = {"types": ["ValueError"], "message": f"Bad {ids} in 1.50 GiB or 512 MiB", "literals": "Bad in or"}
-    failure = diagnose_death(Evidence(True, [{"chain": [link], "functions": []}], requests=[{"prompt": "Hello"}]), {})
+    failure = diagnose_death(
+        Evidence(True, [{"chain": [link], "functions": []}], requests=[{"prompt": "Hello"}]), CurrentSettings()
+    )
     assert re.findall(r"\d[\d.]*", failure.message) == ["1.50", "512"]
 
 

@@ -10,7 +10,7 @@ from vllm_worker.config.features import FEATURES
 from vllm_worker.engine.diagnosis import remedies, rules, wording
 from vllm_worker.engine.diagnosis.fixes import with_the_settings_named
 from vllm_worker.engine.diagnosis.pasted_log import by_rule
-from vllm_worker.engine.diagnosis.remedies import CurrentSettings, Options, Remedy
+from vllm_worker.engine.diagnosis.remedies import CurrentSettings, Remedy
 from vllm_worker.engine.diagnosis.suspects import Clues
 from vllm_worker.engine.diagnosis.wording import failure_of, is_only_a_death, quoting
 from vllm_worker.failures import CODES, Code, Failure, Fault
@@ -58,8 +58,7 @@ class Evidence:
     requests: Sequence[Any] | None = None  # in flight. Without them, nothing that a serving engine said is quoted
 
 
-def diagnose_death(evidence: Evidence, options: Options | CurrentSettings) -> Failure:
-    now = CurrentSettings.of(options)
+def diagnose_death(evidence: Evidence, now: CurrentSettings) -> Failure:
     found = _while_serving(evidence, now) if evidence.was_ready else _while_starting(evidence, now)
     if found is None or is_only_a_death(found):
         # SIGKILL alone proves nothing.
@@ -138,9 +137,9 @@ def _types_of(name: str) -> list[str]:
     return [kind, "RuntimeError"] if module.startswith(("torch", "triton")) else [kind]
 
 
-def hung(silent_s: float, options: Options | CurrentSettings, *, was_stopped: bool = False) -> Failure:
+def hung(silent_s: float, now: CurrentSettings, *, was_stopped: bool = False) -> Failure:
     details = {"stalled_s": f"{silent_s:g}", "signal": "SIGSTOP" if was_stopped else None}
-    failure = failure_of(rules.HUNG, CurrentSettings.of(options), details)
+    failure = failure_of(rules.HUNG, now, details)
     failure.message = f"The engine had work but took no step for {silent_s:g} s (ENGINE_STALL_TIMEOUT)."
     return failure
 

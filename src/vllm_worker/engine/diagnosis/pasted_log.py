@@ -97,7 +97,7 @@ def _lacking_parser(text: str) -> Failure | None:
 
 
 def _cause_in(text: str, options: Options | None) -> Failure | None:
-    now = settings_in(text[:_MOST_CHARACTERS]) if options is None else CurrentSettings.of(options)
+    now = settings_in(text[:_MOST_CHARACTERS]) if options is None else CurrentSettings(options)
     for name in set(_NAMES_THE_MODEL.findall(text[:_MOST_CHARACTERS])):
         if by_rule(name, now):  # a model's name can read like an error
             text = text.replace(name, "MODEL")

@@ -31,10 +31,6 @@ class CurrentSettings:
     given: Mapping[str, str] = field(default_factory=dict)  # the user's settings that an error may concern
     is_complete: bool = False  # a log does not show them all
 
-    @classmethod
-    def of(cls, known: "Options | CurrentSettings") -> "CurrentSettings":
-        return known if isinstance(known, CurrentSettings) else cls(known)
-
     def has(self, variable: str, value: str) -> bool:
         if value == _WITHOUT_FUSED_ALL_REDUCE and not self.fuses_all_reduce:
             return True
