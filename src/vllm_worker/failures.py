@@ -1,7 +1,7 @@
 """The one failure type that callers see, and its codes."""
 
 import json
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple
 
@@ -77,22 +77,38 @@ CODES: dict[str, Kind] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Cause:
-    """The keys of a failure's `details` that the worker itself acts on."""
+    """What the worker knows of why something failed. Its decisions rest on this, and never on a message."""
 
     phase: str | None = None
     signal: str | None = None
     exception: str | None = None  # the type of the first one
     exception_text: str | None = None
     hardware: bool = False  # such as an ECC error, which no request and no setting causes
-    weights_gib_per_gpu: float | None = None
     feature: str | None = None  # the evidence points to this feature
     package: str | None = None  # whose code raised the exception
+    missing_setting: str | None = None  # every request of this kind fails without it
+    healed: bool = False  # a log shows that the worker has served since
 
-    @property
-    def is_about_size(self) -> bool:
-        return self.weights_gib_per_gpu is not None
+    # Callers are not shown these.
+    options: frozenset[str] = frozenset()  # of vLLM's, which the error names or whose code raised it
+    ways_out: tuple[str, ...] = ()
+    is_explained: bool = False  # a rule knows it
+    is_in_vllms_words: bool = False  # that rule only repeats vLLM's refusal of the settings
+    is_of_the_system: bool = False  # an error of the operating system, of CUDA or of a cache
+    is_about_size: bool = False  # the model is too large for the GPUs
+    is_about_length: bool = False  # a request is too long for the context
+    is_about_the_model: bool = False  # with no rule, the evidence points to the model rather than to a setting
+    is_a_clash: bool = False  # the installed packages are incomplete, or do not match
+
+    def as_details(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SHOWN_OF_A_CAUSE if getattr(self, name)}
+
+
+_SHOWN_OF_A_CAUSE = (
+    *("phase", "signal", "exception", "exception_text", "hardware", "feature", "package", "missing_setting", "healed"),
+)
 
 
 @dataclass(eq=False)
@@ -100,19 +116,21 @@ class Failure(Exception):
     code: Code
     message: str
     fix: str
-    details: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)  # only for callers
     param: str | None = None
     http_status: int | None = None  # in place of the code's own
     recurs: bool = False  # a passing fault that has proved to be a lasting one
     remedy: str | None = None  # the fix without the advice to retry
     may_pass_elsewhere: bool = False  # a fault of the deployment on this card, but not on all that it can get
-    is_explained: bool = False  # a rule knows its cause
     cures: tuple[dict[str, str], ...] = ()  # variables that the worker may set by itself, the likeliest to help first
-    is_about_the_model: bool = False  # with no rule, the evidence points to the model rather than to a setting
+    cause: Cause = Cause()
 
-    @property
-    def cause(self) -> Cause:
-        return Cause(**{key.name: self.details[key.name] for key in fields(Cause) if key.name in self.details})
+    def __post_init__(self) -> None:
+        self.details = self.details | self.cause.as_details()
+
+    def because(self, **facts: Any) -> "Failure":
+        """Returns it with more that is known of its cause."""
+        return replace(self, cause=replace(self.cause, **facts))
 
     @property
     def loggable_reason(self) -> str:

@@ -1,8 +1,9 @@
 import asyncio
 import os
 
-from vllm_worker.engine.diagnosis.causes import Evidence, diagnose_death, read_traceback
+from vllm_worker.engine.diagnosis.causes import Evidence, diagnose_death
 from vllm_worker.engine.diagnosis.remedies import CurrentSettings
+from vllm_worker.engine.diagnosis.tracebacks import read_traceback
 from vllm_worker.engine.log_reader import LogReader
 from vllm_worker.engine.spawner import _LineReader
 

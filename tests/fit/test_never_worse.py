@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.models import LLAMA3_8B, LLAMA3_70B, LLAMA31_8B, QWEN3_30B_A3B, card, case_for, write_files
 from vllm_worker.config.deployment import read_deployment
-from vllm_worker.failures import Failure
+from vllm_worker.failures import Cause, Failure
 from vllm_worker.fit import report
 from vllm_worker.fit.advice import advise_after_start, considering_the_pool
 from vllm_worker.fit.hardware import find_hardware
@@ -129,7 +129,7 @@ def test_a_bitsandbytes_checkpoint_stays_on_one_gpu(plan):
 
 @pytest.mark.parametrize(("stated", "kinds"), [({"quant_method": "awq", "bits": 4}, 1), (None, 3)])
 def test_advice_after_weights_did_not_load_has_passed_the_planner(case, stated, kinds):
-    failure = Failure("gpu_out_of_memory", "", "", {"phase": "weights"})
+    failure = Failure("gpu_out_of_memory", "", "", cause=Cause(phase="weights"))
     advised = advise_after_start(case(LLAMA3_8B | {"quantization_config": stated}, 15, card(23.5)), failure)
     assert len(advised.details["ways_out"]) == kinds
     assert ("4-bit" in advised.fix, "QUANTIZATION=fp8" in advised.fix) == (not stated, not stated)

@@ -11,8 +11,9 @@ import pytest
 from tests.support.processes import wait_until
 from vllm_worker.config.schema import WITHOUT_ENGINE
 from vllm_worker.engine import protocol
-from vllm_worker.engine.diagnosis.causes import Evidence, diagnose_death, read_traceback
+from vllm_worker.engine.diagnosis.causes import Evidence, diagnose_death
 from vllm_worker.engine.diagnosis.remedies import CurrentSettings
+from vllm_worker.engine.diagnosis.tracebacks import read_traceback
 from vllm_worker.engine.installation import LAUNCHER
 from vllm_worker.fit.probe import probe
 from vllm_worker.units import GIB

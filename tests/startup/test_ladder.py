@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.ladder import attempts_while
-from vllm_worker.failures import CODES, Failure
+from vllm_worker.failures import CODES, Cause, Failure
 from vllm_worker.fit.memory import Batch
 from vllm_worker.startup.ladder import FailedStart, after_death, after_failed_restarts, after_failed_starts
 from vllm_worker.startup.precautions import FEATURES_CHOICE, MeasuredCache, Precautions
@@ -13,7 +13,7 @@ CHOSEN = ["tensor_parallel_size", "compilation_config", "reasoning_parser", "too
 
 
 def raised(text="It is odd", code="engine_dead", **details):
-    return Failure(code, text, "", {"exception": "ValueError", "exception_text": text} | details)
+    return Failure(code, "", "", cause=Cause(**{"exception": "ValueError", "exception_text": text} | details))
 
 
 def following(precautions, failure, **options):
@@ -45,7 +45,7 @@ def test_host_oom_has_its_own_cure():
 
 
 def test_weights_that_do_not_load_get_no_rung():
-    assert attempts_while(Failure("gpu_out_of_memory", "", "", {"phase": "weights"}), []) == [Precautions()]
+    assert attempts_while(Failure("gpu_out_of_memory", "", "", cause=Cause(phase="weights")), []) == [Precautions()]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_feature_that_raised_goes_alone_at_a_start_and_after_a_death():
 
 
 def test_a_parser_that_was_not_at_fault_comes_back():
-    tried = attempts_while(raised("The parser lacks a token", "invalid_config"), CHOSEN)
+    tried = attempts_while(raised(code="invalid_config", options={"reasoning_parser", "tool_call_parser"}), CHOSEN)
     assert [each.withdrawn for each in tried[1:3]] == [{"reasoning_parser"}, {"tool_call_parser"}]
 
 

@@ -1,9 +1,9 @@
 import contextlib
-from dataclasses import replace
 
 import pytest
 
-from vllm_worker.failures import Failure
+from vllm_worker.engine.diagnosis.wording import quoting
+from vllm_worker.failures import Cause, Failure
 from vllm_worker.supervision.blame import (
     Death,
     RestartBudget,
@@ -18,11 +18,11 @@ from vllm_worker.supervision.search import Search, culprit_among
 
 
 def failure(code="engine_dead", **details):
-    return Failure(code, "", "Retry. If it recurs, mend it.", details, remedy="Mend it.")
+    return Failure(code, "", "Retry. If it recurs, mend it.", remedy="Mend it.", cause=Cause(**details))
 
 
 def raised(exception, text="It is wrong at 0x1f", **details):
-    return failure(exception=exception, exception_text=text, **details)
+    return quoting(failure(**details), exception, text)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def raised(exception, text="It is wrong at 0x1f", **details):
         ([failure("model_gated")], Whose.DEPLOYMENT, "model_gated"),
         ([failure("gpu_out_of_memory")] * 4, Whose.DEPLOYMENT, "gpu_out_of_memory"),
         ([raised("ValueError"), raised("ValueError", "It is wrong at 0x2e")], Whose.DEPLOYMENT, "invalid_config"),
-        ([replace(raised("AssertionError"), is_about_the_model=True)] * 2, Whose.DEPLOYMENT, "unsupported_model"),
+        ([raised("AssertionError", is_about_the_model=True)] * 2, Whose.DEPLOYMENT, "unsupported_model"),
         ([raised("ConnectionError")] * 2, Whose.HOST, "download_failed"),
         ([failure("gpu_unavailable")], Whose.HOST, "gpu_unavailable"),
         ([failure("gpu_fault", hardware=True)] * 2, Whose.HOST, "gpu_fault"),

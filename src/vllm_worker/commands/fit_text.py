@@ -49,7 +49,7 @@ def lines(answer: Answer, endpoint: Endpoint | None, *, is_verbose: bool) -> Ite
 def _refusal(offer: Offer) -> Iterator[str]:
     failure = offer.plan.failure
     assert failure
-    ways = [way["text"] for way in failure.details.get("ways_out", [])] or [failure.fix]
+    ways = failure.cause.ways_out or (failure.fix,)
     yield f"{failure.code}: {failure.message}"
     yield from (f"  - {way}" for way in ways)
 

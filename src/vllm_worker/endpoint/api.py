@@ -247,12 +247,12 @@ def refusal(response: httpx2.Response) -> RefusalError:
     if status in (httpx2.codes.UNAUTHORIZED, httpx2.codes.FORBIDDEN):
         message = f"RunPod refused RUNPOD_API_KEY (HTTP {status}): {reason[:600]}"
         fix = "Use a key that may read, write and call this endpoint."
-        return RefusalError(Code.INVALID_CONFIG, message, fix, {"http_status": status})
+        return RefusalError(Code.INVALID_CONFIG, message, fix, {"http_status": status}, http_status=status)
     answer = f"HTTP {status}: {reason[:600]}"
     fixes = (fix for pattern, fix in _ACCOUNT_LIMITS.items() if re.search(pattern, answer, re.IGNORECASE))
     fix = next(fixes, "Correct what it names, and run the command again.")
     message = f"RunPod answered {response.request.url.path} with {answer}"
-    return RefusalError(Code.INVALID_REQUEST, message, fix, {"http_status": status})
+    return RefusalError(Code.INVALID_REQUEST, message, fix, {"http_status": status}, http_status=status)
 
 
 def _unavailable(reason: str) -> Failure:

@@ -159,7 +159,7 @@ class Rollout:
         if flaws or has_unhealthy(new_workers):
             raise BrokenReleaseError(flaws[-1] if flaws else self._cause_of_crashes(new_workers))
         cause = first_cause(self._api, self._id, new_workers)
-        if cause and not (cause.retryable or cause.details.get("healed")):
+        if cause and not (cause.retryable or cause.cause.healed):
             raise BrokenReleaseError(cause)
         message = f"No worker of the new release has answered in {timeout_s:.0f} s. {progress(workers)}"
         fix = "Run the command again to go on waiting, or raise --timeout."
@@ -229,7 +229,7 @@ class Rollout:
         except (httpx2.TransportError, TimeoutError, ValueError):
             return {}
         except RefusalError as refused:
-            if refused.details.get("http_status") != httpx2.codes.CONFLICT or self._elapsed_s > _MAX_RESUMING_S:
+            if refused.http_status != httpx2.codes.CONFLICT or self._elapsed_s > _MAX_RESUMING_S:
                 raise
             if not self._has_quoted_a_pause:
                 print(f"{refused.message}\nThat can last a while after its workers are raised; waiting.", flush=True)

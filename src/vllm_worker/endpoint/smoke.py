@@ -66,6 +66,10 @@ def _in_words(error: Exception, timeout_s: float) -> str:
     return str(error) if isinstance(error, CheckError) else f"its reply is not as expected ({type(error).__name__})"
 
 
+def _missing_setting(reply: Json) -> object:
+    return reply.get("error", {}).get("details", {}).get("missing_setting")
+
+
 def _remark(text: str) -> None:
     print(f"       {text}", flush=True)
 
@@ -155,7 +159,7 @@ class _Checks:
 
     def chat(self) -> None:
         reply = self._reply(routes.CHAT, {"messages": _QUESTION, "max_tokens": 16})
-        if "no chat template" in reply.get("error", {}).get("fix", ""):
+        if _missing_setting(reply) == "CUSTOM_CHAT_TEMPLATE":
             self._chats = False
             return _remark("The model has no chat template, so it serves only prompts.")
         expect("error" not in reply, json.dumps(reply.get("error")))
@@ -171,7 +175,7 @@ class _Checks:
             return _remark("The context is too short for a tool, so none is called.")
         reply = self._reply(routes.CHAT, body | {"max_tokens": min(_TOKENS_FOR_A_CALL, self._context - tokens)})
         error = reply.get("error")
-        if error and "TOOL_CALL_PARSER" in error["fix"]:
+        if error and _missing_setting(reply) == "TOOL_CALL_PARSER":
             complaint = f"The model has tools, but the endpoint refuses them. {error['fix']}"
             expect(not self._needs_tools, complaint)
             return _remark(complaint)

@@ -81,7 +81,7 @@ def _problem_of(api: RunPodApi, live: LiveEndpoint, workers: list[Json]) -> Fail
     placed = [worker for worker in workers if worker["status"] != "THROTTLED"] or workers
     sickest_first = sorted(placed, key=lambda worker: worker["status"] != "UNHEALTHY")
     cause = first_cause(api, live.id, sickest_first[:_MAX_LOGS_READ])
-    if cause and cause.fault is not Fault.REQUEST and not cause.details.get("healed"):
+    if cause and cause.fault is not Fault.REQUEST and not cause.cause.healed:
         return cause
     if has_unhealthy(workers):
         message = "A worker is unhealthy, and its log shows no known cause."

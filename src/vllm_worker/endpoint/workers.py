@@ -6,7 +6,7 @@ from dataclasses import replace
 from vllm_worker.endpoint.api import RunPodApi
 from vllm_worker.endpoint.settings import Json
 from vllm_worker.engine.diagnosis.pasted_log import diagnose_log
-from vllm_worker.failures import Code, Failure
+from vllm_worker.failures import Cause, Code, Failure
 
 # Docker's own words, which it writes in lower case. Python's errors of HTTP and of the system begin with a capital.
 _PULLS = (
@@ -62,7 +62,7 @@ def has_unhealthy(workers: list[Json]) -> bool:
 def failed_pull(log: str) -> Failure | None:
     for pattern, message, fix in _PULLS:
         if re.search(pattern, log, re.MULTILINE):
-            return Failure(Code.INVALID_CONFIG, message, fix, {"phase": "pull"})
+            return Failure(Code.INVALID_CONFIG, message, fix, cause=Cause(phase="pull"))
     return None
 
 

@@ -12,7 +12,7 @@ from typing import Any, cast
 from vllm_worker.config.values import tidy
 from vllm_worker.engine import protocol, stall
 from vllm_worker.engine.client import Client
-from vllm_worker.engine.diagnosis import causes
+from vllm_worker.engine.diagnosis import causes, tracebacks
 from vllm_worker.engine.diagnosis.remedies import CurrentSettings
 from vllm_worker.engine.hang_watch import HangWatch
 from vllm_worker.engine.log_privacy import Censor
@@ -55,7 +55,7 @@ class EngineProcess:
         self._gone = asyncio.Event()
         self._pid: int | None = None
         self._is_forked = False
-        self._errors: list[causes.Raised] = []
+        self._errors: list[tracebacks.FatalException] = []
         self._exit_codes: list[int] = []
         self._stall: Failure | None = None
         self._meter = stall.Meter(server.pid)
@@ -164,15 +164,15 @@ class EngineProcess:
         await self.stop()
         return self._stall or await asyncio.to_thread(causes.diagnose_death, evidence, self._settings)
 
-    def _first_errors(self) -> list[causes.Raised]:
+    def _first_errors(self) -> list[tracebacks.FatalException]:
         """Without the feature `evidence`, those of vLLM's other processes are only in the log."""
         if self.has_served and "evidence" in self.facts.features:
             return list(self._errors)
-        logged = [causes.read_traceback(lines, was_ready=self.has_served) for lines in self.output.fatal_records]
+        logged = [tracebacks.read_traceback(lines, was_ready=self.has_served) for lines in self.output.fatal_records]
         fatal = [error for error in logged if error and not self._was_survived(error)]
         return [*fatal, *self._errors] if self.has_served else [*self._errors, *fatal]
 
-    def _was_survived(self, error: causes.Raised) -> bool:
+    def _was_survived(self, error: tracebacks.FatalException) -> bool:
         return self.has_served and not protocol.SURVIVED_CALLS.isdisjoint(error["functions"])
 
     async def stop(self) -> None:
@@ -218,7 +218,7 @@ class EngineProcess:
             case protocol.Used(number) if number in self.usage_listeners:
                 self.usage_listeners[number](message)
             case protocol.Raised(error):
-                self._errors.append(cast(causes.Raised, error))
+                self._errors.append(cast(tracebacks.FatalException, error))
                 self._go_down()  # vLLM waits for minutes on a failed rank that is not the one that answers
             case protocol.CoreDied(codes):
                 self._exit_codes += codes

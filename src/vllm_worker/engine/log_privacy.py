@@ -11,14 +11,13 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from vllm_worker.engine.diagnosis import tracebacks
+
 _RECORD = re.compile(r"[^\]]{0,100}?\b(?P<level>[A-Z]{4,8})\b\S* [^\]]{0,60}\[(?P<file>[\w/.]+):(?P<line>\d+)\]\S* ?")
 _OF_A_PROCESS = re.compile(r"(\S{0,20}\([\w ]+ pid=\d+\)\S* )?")
 _OF_XGRAMMAR = re.compile(r"\[[\d:]{8}\] \S+\.(cc|h):\d+: ")
-_FRAME = re.compile(r'[ |]*File "(?P<file>[^"]+)", line (?P<line>\d+), in [\w<>.]+')
-_OF_PYTHON = re.compile(
-    r"[ |+^~\d-]*[|+^~-]|[ |+]*((Exception Group )?Traceback \(most recent call last\):|During handling of the above "
-    r"exception, another exception occurred:|The above exception was the direct cause of the following exception:)?"
-)
+_HEADINGS = "|".join(map(re.escape, [f"{tracebacks.BEGINNING}:", *tracebacks.NEXT_IN_THE_CHAIN]))
+_OF_PYTHON = re.compile(rf"[ |+^~\d-]*[|+^~-]|[ |+]*((Exception Group )?({_HEADINGS}))?")
 _BEFORE_THE_MESSAGE = re.compile(r"[ |]*([\w.]{0,80}(Error|Exception|Interrupt|Exit|Group)(: |$))?")
 _OF_THE_SYSTEM = re.compile(r"CUDA (error|out of|driver)|NCCL |cuBLAS|cuDNN|Triton Error|\[enforce fail at alloc")
 _SEE_NO_REQUEST = ("jit_monitor.py",)  # and at INFO, vLLM logs content only if the operator asks for it
@@ -52,13 +51,13 @@ class Censor:
         prefix = _match(_OF_A_PROCESS, line)
         text = line.removeprefix(prefix)
         native = _OF_XGRAMMAR.match(text)
-        self._is_in_bare_error = self._is_in_bare_error or bool(native) or "Traceback (most recent call" in text
+        self._is_in_bare_error = self._is_in_bare_error or bool(native) or tracebacks.BEGINNING in text
         if native:
             return prefix + native[0] + _HIDDEN
         return self._censored(prefix, text, []) if self._is_in_bare_error else line
 
     def _censored(self, prefix: str, text: str, places: list[Place]) -> str | None:
-        frame = _FRAME.fullmatch(text)
+        frame = tracebacks.FRAME.fullmatch(text)
         if frame:
             self._frame = (frame["file"], int(frame["line"]))
             self._awaits_a_type = True

@@ -124,7 +124,7 @@ class Used:
 class Raised:
     """An exception has ended one of the engine's processes, or is about to."""
 
-    error: dict[str, Any]  # as diagnosis.causes.Raised describes it
+    error: dict[str, Any]  # as diagnosis.tracebacks.FatalException describes it
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,8 @@ def _with_ways(failure: Failure, ways: list[WayOut]) -> Failure:
         return failure
     fix = " ".join(f"({rank}) {way.text}" for rank, way in enumerate(ways, 1)) if ways[1:] else ways[0].text
     listed = [{key: value for key, value in vars(way).items() if value} for way in ways]
-    return replace(failure, fix=fix, remedy=None, details=failure.details | {"ways_out": listed})
+    advised = replace(failure, fix=fix, remedy=None, details=failure.details | {"ways_out": listed})
+    return advised.because(ways_out=tuple(way.text for way in ways))
 
 
 def ways_out(case: Case) -> list[WayOut]:

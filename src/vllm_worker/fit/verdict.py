@@ -5,7 +5,7 @@ from typing import Literal
 
 from vllm_worker.config import images
 from vllm_worker.config.flags import AUTO_CONTEXT, Options
-from vllm_worker.failures import Code, Failure, quoted
+from vllm_worker.failures import Cause, Code, Failure, quoted
 from vllm_worker.fit.case import OTHER_MODEL, Case, Parallel, unknowns
 from vllm_worker.fit.choices import choose, tensor_sizes, with_parsers
 from vllm_worker.fit.engine_checks import doubts_beyond_memory
@@ -21,6 +21,7 @@ _LEAST_OVERHEAD_BYTES = 0.15 * GIB
 _MOST_OVERHEAD_FACTOR = 1.75
 _LEAST_HOST_BYTES_PER_GPU = 1.5 * GIB
 _SHARED_MEMORY_BYTES_PER_GPU = 256 * MIB
+_TOO_LARGE = Cause(is_about_size=True)
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,9 @@ def _check_memory(case: Case, budget: Budget, context: int) -> Failure | None:
             f"{' on each GPU' if hardware.count > 1 else ''}, "
             f"but vLLM can use {gib(budget.allowed_bytes)} GiB of the {device}."
         )
-        return Failure(Code.MODEL_DOES_NOT_FIT, message, "Choose a smaller model or larger GPUs.", figures)
+        return Failure(
+            Code.MODEL_DOES_NOT_FIT, message, "Choose a smaller model or larger GPUs.", figures, cause=_TOO_LARGE
+        )
     least_request_bytes = budget.kv_layout.request_bytes(context, at_least=True)
     if least_request_bytes > (budget.fixed_kv_bytes or most_kv_bytes):
         needed = gib(budget.kv_layout.request_bytes(context))
@@ -131,6 +134,7 @@ def _check_memory(case: Case, budget: Budget, context: int) -> Failure | None:
             f"beside {gib(budget.weight_bytes)} GiB of weights in the {device}.",
             "Choose a smaller model or larger GPUs.",
             figures | {"max_model_len": context, "kv_needed_gib": needed, "kv_cache_gib_per_gpu": left},
+            cause=_TOO_LARGE,
         )
     return None
 

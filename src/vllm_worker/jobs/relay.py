@@ -38,7 +38,7 @@ async def attempt(job: Job, engine: Engine) -> Any:
             return await _ask(job, engine)
         except Failure as refusal:
             # A length that the caller did not ask for must not get a long prompt refused.
-            if not (job.has_default_length and replies.is_about_length(refusal) and job.first_token_s is None):
+            if not (job.has_default_length and refusal.cause.is_about_length and job.first_token_s is None):
                 raise await _with_the_input_at_fault(refusal, job, engine) from None
         await _shorten_length(job, engine)
         return await _ask(job, engine)
@@ -229,7 +229,7 @@ async def _count_of_messages(engine: Engine, body: Body) -> int:
 async def _with_the_input_at_fault(refusal: Failure, job: Job, engine: Engine) -> Failure:
     """vLLM does not say which input of a batch is too long."""
     body = job.body or {}
-    if job.call.opened or not replies.is_about_length(refusal):
+    if job.call.opened or not refusal.cause.is_about_length:
         return refusal
     most_tokens = engine.facts.max_model_len
     if engine.facts.generates:

@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 
 from vllm_worker.engine.client import NoAnswerError, no_answer
-from vllm_worker.failures import Code, Failure
+from vllm_worker.failures import Cause, Code, Failure
 from vllm_worker.jobs.sse import Event
 
 # vLLM prints pydantic's errors as Python dicts, with the caller's input in them.
@@ -16,28 +16,25 @@ _VALIDATION_ERROR = re.compile(
 _NOT_A_FIELD = re.compile(r"^body\.|\.[A-Z]\w+")  # pydantic names each class of a union that it tried
 _FORMATS_WITH_A_GRAMMAR = ("json_schema", "json_object", "structural_tag")
 _CHOICES_THAT_FORCE_A_TOOL = ("required", "any", "function", "tool")  # OpenAI's and Anthropic's
-# These refusals meet every request of a kind: vLLM's words, the kind, and the setting that is lacking.
-_LACKING_SETTINGS = (
+_TOO_LONG = "Shorten the prompt or lower max_tokens, or raise MAX_MODEL_LEN on the endpoint."
+# vLLM's refusals have no codes. So its words are read here, once, into a fix and a cause.
+_REFUSALS = (
     (
         "chat template is no longer allowed",
-        "chat request",
         "The model has no chat template. Set CUSTOM_CHAT_TEMPLATE, or send a prompt.",
+        Cause(missing_setting="CUSTOM_CHAT_TEMPLATE"),
     ),
     (
-        "--enable-auto-tool-choice",
-        "request with tools",
+        "--enable-auto-tool-choice|--tool-call-parser",
         "Set TOOL_CALL_PARSER=auto on the endpoint, or name the model's parser.",
+        Cause(missing_setting="TOOL_CALL_PARSER"),
     ),
-    ("--tool-call-parser", "request that forces a tool", "Set TOOL_CALL_PARSER on the endpoint."),
+    ("VLLM_MAX_IMAGE_PIXELS", "Scale it down, or raise MAX_REQUEST_PIXELS on the endpoint.", Cause()),
+    ("VLLM_MAX_AUDIO", "Send shorter audio, or raise the variable that the message names on the endpoint.", Cause()),
+    ("does not exist", "Leave out model, or use a name that /v1/models lists.", Cause()),
+    ("context length|max_model_len", _TOO_LONG, Cause(is_about_length=True)),
 )
-_FIXES = (
-    *((words, fix) for words, _, fix in _LACKING_SETTINGS),
-    ("VLLM_MAX_IMAGE_PIXELS", "Scale it down, or raise MAX_REQUEST_PIXELS on the endpoint."),
-    ("VLLM_MAX_AUDIO", "Send shorter audio, or raise the variable that the message names on the endpoint."),
-    ("does not exist", "Leave out model, or use a name that /v1/models lists."),
-    ("context length", "Shorten the prompt or lower max_tokens, or raise MAX_MODEL_LEN on the endpoint."),
-    ("max_model_len", "Shorten the prompt or lower max_tokens, or raise MAX_MODEL_LEN on the endpoint."),
-)
+_REQUESTS_THAT_NEED = {"CUSTOM_CHAT_TEMPLATE": "chat request", "TOOL_CALL_PARSER": "request with tools"}
 
 
 def on_a_live_engine(error: NoAnswerError, body: dict[str, Any] | None) -> Failure:
@@ -70,8 +67,8 @@ def _part(value: Any, key: str) -> Any:
 
 
 def warning_about_a_setting(refusal: Failure) -> str | None:
-    """Goes by the fix, which no caller can have written."""
-    return next((f"Every {kind} fails. {fix}" for _, kind, fix in _LACKING_SETTINGS if refusal.fix == fix), None)
+    setting = refusal.cause.missing_setting
+    return setting and f"Every {_REQUESTS_THAT_NEED[setting]} fails. {refusal.fix}"
 
 
 def finish_reason(reply: dict[str, Any]) -> str | None:
@@ -83,10 +80,6 @@ def finish_reason(reply: dict[str, Any]) -> str | None:
         return str(_part(reply.get("incomplete_details"), "reason") or reply.get("status"))
     stop_reason = reply.get("stop_reason") or _part(reply.get("delta"), "stop_reason")
     return str(stop_reason) if stop_reason else None
-
-
-def is_about_length(refusal: Failure) -> bool:
-    return "context length" in refusal.message or "max_model_len" in refusal.message
 
 
 def error_of_response(route: str, status: int, content: bytes) -> Exception:
@@ -138,7 +131,8 @@ def _error(status: int, error: Any) -> Exception:
     if status >= 500 and status != 501:
         return no_answer(f"failed the request with status {status}", by_vllm=status == 500)
     message = _without_input(str(fields.get("message") or f"vLLM refused the request with status {status}."))
-    fix = next((fix for words, fix in _FIXES if words in message), "Correct the request.")
+    known = ((fix, cause) for words, fix, cause in _REFUSALS if re.search(words, message))
+    fix, cause = next(known, ("Correct the request.", Cause()))
     param = fields.get("param")
     return Failure(
         Code.INVALID_REQUEST,
@@ -146,6 +140,7 @@ def _error(status: int, error: Any) -> Exception:
         fix,
         param=str(param).removeprefix("body.") if param else None,
         http_status=status if status < 500 else None,
+        cause=cause,
     )
 
 

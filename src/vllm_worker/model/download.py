@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, cast
 
-from vllm_worker.failures import Code, Failure, quoted
+from vllm_worker.failures import Cause, Code, Failure, quoted
 from vllm_worker.logs import log, progress
 from vllm_worker.model import cache
 from vllm_worker.model.locate import Located
@@ -162,7 +162,7 @@ class Downloader:
     def _stalled(self, repo: "Repo") -> Failure:
         message = f"The download of {repo.label} made no progress for {self.stall_timeout_s:g} s."
         fix = "Retry. If the network is merely slow, raise VLLM_STARTUP_TIMEOUT."
-        return Failure(Code.STARTUP_TIMEOUT, message, fix, {"phase": "download"})
+        return Failure(Code.STARTUP_TIMEOUT, message, fix, cause=Cause(phase="download"))
 
     def _root(self, part: Located) -> Path:
         own = [part.copy.parents[2]] if part.copy else []

@@ -5,7 +5,6 @@ worker's own choices taken back, and at last all of that together. A change afte
 way was not the cure, so the next attempt does without it.
 """
 
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -25,9 +24,8 @@ _UNRELATED_TO_OPTIONS = (
     Code.MODEL_NOT_FOUND,
 )
 _SIGNALS_FROM_OUTSIDE = ("SIGKILL", "SIGTERM")
-# These choices are taken back only for a failure that has their words.
-_WORDS_BY_CHOICE = {"reasoning_parser": "parser", "tool_call_parser": "parser", "max_model_len": "max.model.len"}
-_CHOICES_THAT_FAIL_IN_ANY_WORDS = ("compilation_config", "tensor_parallel_size")
+_CHOICES_THAT_THE_CAUSE_MUST_SHOW = ("reasoning_parser", "tool_call_parser", "max_model_len")
+_CHOICES_THAT_MAY_CAUSE_ANYTHING = ("compilation_config", "tensor_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -125,8 +123,8 @@ def _mends(precautions: Precautions, failure: Failure, chosen: Collection[str]) 
 
     if failure.code in _LACK_OF_MEMORY:
         return mends + _with_more_memory(precautions, failure)
-    for choice, words in _WORDS_BY_CHOICE.items():
-        if choice in chosen and re.search(words, failure.message, re.IGNORECASE):
+    for choice in _CHOICES_THAT_THE_CAUSE_MUST_SHOW:
+        if choice in chosen and choice in failure.cause.options:
             mends.append(precautions.without(choice))
     return mends
 
@@ -144,7 +142,7 @@ def _guesses(
     if failure.code in _UNRELATED_TO_OPTIONS or _came_from_outside(failure):
         return [plain]
 
-    choices = [name for name in _CHOICES_THAT_FAIL_IN_ANY_WORDS if name in chosen]
+    choices = [name for name in _CHOICES_THAT_MAY_CAUSE_ANYTHING if name in chosen]
     each_choice = [again.without(name) for name in choices]
     all_together = replace(plain, cures=last_mend.cures).without(*choices, *last_mend.withdrawn)
     return [plain, *each_choice, all_together]

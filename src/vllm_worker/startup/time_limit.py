@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.values import parse_float
-from vllm_worker.failures import Code, Failure
+from vllm_worker.failures import Cause, Code, Failure
 
 VARIABLE = "RUNPOD_INIT_TIMEOUT"
 DEFAULT_LIMIT_S = 420
@@ -43,8 +44,8 @@ def late_start(limit_s: float, phase: str, last_failure: Failure | None) -> Fail
     if last_failure is None:
         message = f"The worker is still in the phase '{phase}' of its start, and {near}."
         fix = f"Retry. If it recurs, set {VARIABLE}={2 * limit_s:g} on the endpoint, or keep the model on a volume."
-        return Failure(Code.STARTUP_TIMEOUT, message, fix, {"phase": phase})
+        return Failure(Code.STARTUP_TIMEOUT, message, fix, cause=Cause(phase=phase))
 
     message = f"{last_failure.message} The worker is trying again, but {near}."
     fix = f"{last_failure.fix} {VARIABLE}={2 * limit_s:g} would give the worker more time to mend it."
-    return Failure(last_failure.code, message, fix, last_failure.details, may_pass_elsewhere=True)
+    return replace(last_failure, message=message, fix=fix, remedy=None, may_pass_elsewhere=True)

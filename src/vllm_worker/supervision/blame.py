@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from vllm_worker.engine.diagnosis.fixes import as_lasting_exception, is_of_the_system
+from vllm_worker.engine.diagnosis.fixes import as_lasting_exception
 from vllm_worker.engine.diagnosis.wording import is_only_a_death
 from vllm_worker.failures import Code, Failure, Fault
 from vllm_worker.startup.ladder import is_same_failure
@@ -83,7 +83,7 @@ def a_sick_host_can_cause(failure: Failure) -> bool:
         return False
     if cause.exception is None:
         return True
-    return is_of_the_system(cause.exception, cause.exception_text or "")
+    return cause.is_of_the_system
 
 
 def kind_of(failure: Failure) -> tuple[object, ...]:

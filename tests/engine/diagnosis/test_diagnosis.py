@@ -28,7 +28,7 @@ LOGS = [
     ("NCCL error: Error while creating shared memory segment /dev/shm/nccl-a", "host_out_of_memory", "--shm-size"),
     ("RuntimeError: CUDA error: an illegal memory access was encountered", "gpu_fault", "ENFORCE_EAGER=true"),
     ("RuntimeError: NCCL error: unhandled system error", "gpu_fault", "NCCL_P2P_DISABLE=1"),
-    ("TimeoutError: RPC call to execute_model timed out.", "engine_hung", "ENFORCE_EAGER=true"),
+    ("TimeoutError: RPC call to execute_model timed out.", "engine_hung", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"),
     ("Worker proc VllmWorker-0 died unexpectedly, shutting down executor.", "engine_dead", "Retry"),
     ("RuntimeError: CUDA error: uncorrectable ECC error encountered", "gpu_fault", "hardware"),
     (
@@ -58,7 +58,12 @@ LOGS = [
     ("HfHubHTTPError: 503 Server Error", "download_failed", "Retry"),
     ("ValueError: Model architectures ['New'] are not supported for now.", "unsupported_model", "VLLM_VERSION"),
     ("ValueError: Cannot find the config file for awq", "quantization_mismatch", "Unset QUANTIZATION"),
-    ("ImportError: libcudart.so.12: cannot open shared object file", "gpu_unavailable", "CUDA version"),
+    ("ImportError: libcuda.so.1: cannot open shared object file", "gpu_unavailable", "--gpus all"),
+    (
+        'RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "/pytorch/c10/cuda/CUDACachingAllocator.cpp":1150',
+        "gpu_out_of_memory",
+        "GPU_MEMORY_UTILIZATION",
+    ),
     ("RuntimeError: Task error: File reconstruction error: Writer closed", "download_failed", "Retry"),
     ("ValueError: FP8 KV cache is not supported by the Triton MLA backend on A40", "invalid_config", "KV_CACHE_DTYPE"),
     ("NotImplementedError: Unsupported speculative method: 'mtp'", "invalid_config", "Unset SPECULATIVE_CONFIG"),

@@ -37,7 +37,7 @@ def failed_start(error, frame, **arguments):
             "vllm/distributed/kv_transfer/kv_connector/v1/metrics.py __init__",
             {"kv_transfer_config": {"kv_connector": "MultiConnector"}},
         ),
-        ("ValueError: 48 is no multiple of the block size", RUNNER, {"block_size": 32}),
+        ("ValueError: 48 is no multiple of block_size", RUNNER, {"block_size": 32}),
     ],
 )
 def test_the_setting_that_an_error_touches_comes_first(error, frame, arguments):
@@ -100,3 +100,63 @@ def test_words_that_a_request_may_have_written_accuse_no_setting(was_ready, name
     error = {"chain": [{"types": ["ValueError"], "message": "kv_cache_dtype is bad"}], "functions": []}
     now = CurrentSettings({}, given={"KV_CACHE_DTYPE": "fp8"}, is_complete=True)
     assert diagnose_death(Evidence(was_ready=was_ready, errors=[error]), now).details.get("settings") == named
+
+
+@pytest.mark.parametrize(
+    ("error", "arguments"),
+    [
+        ("RuntimeError: expected the same dtype, but got float and int", {"dtype": "bfloat16"}),
+        ("ValueError: The image has no size", {"limit_mm_per_prompt": {"image": 2}}),
+        ("AssertionError: attention needs a mask", {"block_size": 32}),
+        ("KeyError: 'quant_scale'", {"quantization": "awq"}),
+    ],
+)
+def test_a_word_in_common_accuses_no_setting_and_offers_no_newer_vllm(error, arguments):
+    failure = failed_start(error, RUNNER, **arguments)
+    assert "settings" not in failure.details
+    assert "this error concerns" not in failure.fix
+    assert "newer vLLM" not in failure.fix
+
+
+@pytest.mark.parametrize(
+    ("error", "frame"),
+    [
+        ("ImportError: libcudart.so.12: cannot open shared object file", "vllm/platforms/cuda.py <module>"),
+        ("ImportError: /x/site-packages/vllm/_C.so: undefined symbol: _ZN3c10", "vllm/platforms/cuda.py <module>"),
+        ("AssertionError: duplicate template name", "torch/_inductor/kernel/mm.py <module>"),
+        ("RuntimeError: operator torchvision::nms does not exist", "torch/library.py register"),
+        ("ImportError: cannot import name 'quantization_x' from 'compressed_tensors'", RUNNER),
+    ],
+)
+def test_a_clash_of_packages_is_named_as_one(error, frame):
+    failure = failed_start(
+        f"{error}\nRuntimeError: Failed to infer device type" if "Import" in error else error, frame, quantization="awq"
+    )
+    assert (failure.code, failure.retryable) == ("invalid_config", False)
+    assert "packages clash" in failure.message
+    assert failure.fix.startswith("Install the")
+    assert "Otherwise" not in failure.fix
+
+
+def test_a_500_of_the_front_end_is_no_death():
+    log = """INFO:     Application startup complete.
+INFO:     127.0.0.1:5 - "POST /v1/chat/completions HTTP/1.1" 500 Internal Server Error
+ERROR:    Exception in ASGI application
+Traceback (most recent call last):
+  File "/usr/lib/python3.12/dist-packages/starlette/routing.py", line 1, in matches
+    work()
+AttributeError: 'Router' object has no attribute 'path'"""
+    failure = diagnose_log(log)
+    assert (failure.code, failure.cause.exception) == ("internal_error", "AttributeError")
+
+
+@pytest.mark.parametrize(
+    ("message", "file", "option"),
+    [
+        ("No such token", "vllm/reasoning/qwen3.py", "reasoning_parser"),
+        ("max_model_len is odd", "vllm/config/model.py", "max_model_len"),
+    ],
+)
+def test_the_cause_holds_the_options_that_an_error_shows(message, file, option):
+    error = {"chain": [{"types": ["ValueError"], "message": message}], "functions": ["run"], "files": [file]}
+    assert diagnose_death(Evidence(was_ready=False, errors=[error]), CurrentSettings()).cause.options == {option}

@@ -4,16 +4,16 @@ import re
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NotRequired, TypedDict
+from typing import Any
 
-from vllm_worker.config.features import FEATURES
 from vllm_worker.engine.diagnosis import remedies, rules, wording
-from vllm_worker.engine.diagnosis.fixes import with_the_settings_named
+from vllm_worker.engine.diagnosis.fixes import unless_a_clash, with_the_settings_named
 from vllm_worker.engine.diagnosis.pasted_log import by_rule
 from vllm_worker.engine.diagnosis.remedies import CurrentSettings, Remedy
 from vllm_worker.engine.diagnosis.suspects import Clues
+from vllm_worker.engine.diagnosis.tracebacks import FatalException, Link
 from vllm_worker.engine.diagnosis.wording import failure_of, is_only_a_death, quoting
-from vllm_worker.failures import CODES, Code, Failure, Fault
+from vllm_worker.failures import CODES, Cause, Code, Failure, Fault
 from vllm_worker.logs import redact
 
 # Only these come from torch, CUDA or the system. A ValueError and its like can hold a request's words.
@@ -22,35 +22,14 @@ _NATIVE_LINE = re.compile(
     r"^(?: +what\(\): +(?:\[[^\]]*\] *)*(?:Process group watchdog thread terminated with exception: )?"
     r"|terminate called after throwing an instance of ')(?:\[[^\]]*\] *)*(.*)"
 )
-_TRACEBACK = "Traceback (most recent call last):"
-_FRAME = re.compile(r'\s+File "(?P<file>.*)", line \d+, in (?P<function>.*)')
-_FILE_OF_A_FEATURE = re.compile(rf"vllm_worker/inside/(?:features/)?({'|'.join(FEATURES)})\.py$")
-_PACKAGE_OF_A_FILE = re.compile(r"(?:-packages/|/(?=vllm_worker/inside/))(\w+)")
-_NEXT_IN_THE_CHAIN = ("The above exception was the direct cause", "During handling of the above exception")
 # The phases in which cards first talk to each other. torch.compile can trace a large model silently for a while.
 _SILENCE_OF_CARDS_THAT_HANG_S = {"setup": 90, "compile": 180}
-
-
-class Link(TypedDict):
-    types: list[str]  # its class, and then its bases
-    message: str
-    literals: NotRequired[str]
-
-
-class Raised(TypedDict):
-    """A fatal exception, as inside/features/__init__.py describes it."""
-
-    chain: list[Link]  # it, and then its causes
-    functions: list[str]
-    files: NotRequired[list[str]]  # of those functions
-    features: NotRequired[list[str]]  # those whose code it passed through, the innermost last
-    package: NotRequired[str]  # whose code raised it
 
 
 @dataclass(frozen=True)
 class Evidence:
     was_ready: bool
-    errors: list[Raised] = field(default_factory=list)
+    errors: list[FatalException] = field(default_factory=list)
     output: list[str] = field(default_factory=list)
     exit_codes: list[int] = field(default_factory=list)
     oom_killed: bool = False
@@ -64,18 +43,18 @@ def diagnose_death(evidence: Evidence, now: CurrentSettings) -> Failure:
         # SIGKILL alone proves nothing.
         found = failure_of(rules.HOST_OOM, now) if evidence.oom_killed else _plain_death(evidence, now)
     if not evidence.was_ready and evidence.phase and found.code == Code.ENGINE_DEAD:
-        found = replace(found, details=found.details | {"phase": evidence.phase})
+        found = found.because(phase=evidence.phase)
 
     error = _first_error(evidence)
     if error is None:
         return found
-    found = replace(found, details=found.details | _origin(error, found))
+    found = found.because(**_origin(error, found))
     link = error["chain"][0]
-    found = quoting(found, link["types"][0], _quote(link, evidence))
+    found = quoting(unless_a_clash(found, _clues(error, evidence), now), link["types"][0], _quote(link, evidence))
     return with_the_settings_named(found, _clues(error, evidence), now)
 
 
-def _clues(error: Raised, evidence: Evidence) -> Clues:
+def _clues(error: FatalException, evidence: Evidence) -> Clues:
     """Once an engine serves, a request can have written the message. It cannot have written the frames."""
     link = error["chain"][0]
     text = "" if evidence.was_ready else redact(link["message"])
@@ -83,7 +62,7 @@ def _clues(error: Raised, evidence: Evidence) -> Clues:
     return Clues(link["types"][0], text, tuple(frames), None if evidence.was_ready else evidence.phase)
 
 
-def _origin(error: Raised, failure: Failure) -> dict[str, str]:
+def _origin(error: FatalException, failure: Failure) -> dict[str, str]:
     """An error that only passed through a feature counts against it if no rule has another cause."""
     origin = {}
     if error.get("package"):
@@ -94,67 +73,23 @@ def _origin(error: Raised, failure: Failure) -> dict[str, str]:
     return origin
 
 
-def read_traceback(lines: list[str], *, was_ready: bool) -> Raised | None:
-    """Reads a fatal record of vLLM's log, for an engine that does not report its exceptions itself."""
-    chain: list[Link] = []
-    frames: list[re.Match[str]] = []
-    source: list[str] = []  # of the innermost frame
-    state = "between"
-    for line in lines:
-        frame = _FRAME.match(line)
-        if state == "between" and line == _TRACEBACK:
-            state = "frames"
-        elif state == "frames" and frame:
-            frames.append(frame)
-            source = []
-        elif state == "frames" and line.startswith(" "):
-            source.append(line)
-        elif state == "frames":
-            name, _, message = line.partition(": ")
-            chain.insert(0, {"types": _types_of(name), "message": message, "literals": " ".join(source)})
-            state = "message"
-        elif state == "message" and line.startswith(_NEXT_IN_THE_CHAIN):
-            if was_ready:  # a request's words in the message can look like the rest of a chain
-                break
-            state = "between"
-        elif state == "message":
-            chain[0]["message"] += f"\n{line}"
-    if not chain:
-        return None
-    features = [name for frame in frames for name in _FILE_OF_A_FEATURE.findall(frame["file"])]
-    functions = [frame["function"] for frame in frames]
-    error: Raised = {"chain": chain, "functions": functions, "features": features}
-    error["files"] = [frame["file"] for frame in frames]
-    package = frames and _PACKAGE_OF_A_FILE.search(frames[-1]["file"])
-    if package:
-        error["package"] = package[1]
-    return error
-
-
-def _types_of(name: str) -> list[str]:
-    """A log does not give the bases. torch's and Triton's own errors are RuntimeErrors."""
-    module, _, kind = name.rpartition(".")
-    return [kind, "RuntimeError"] if module.startswith(("torch", "triton")) else [kind]
-
-
 def hung(silent_s: float, now: CurrentSettings, *, was_stopped: bool = False) -> Failure:
-    details = {"stalled_s": f"{silent_s:g}", "signal": "SIGSTOP" if was_stopped else None}
-    failure = failure_of(rules.HUNG, now, details)
+    failure = failure_of(rules.HUNG, now, {"stalled_s": f"{silent_s:g}"}).because(
+        signal="SIGSTOP" if was_stopped else None
+    )
     failure.message = f"The engine had work but took no step for {silent_s:g} s (ENGINE_STALL_TIMEOUT)."
     return failure
 
 
 def stalled_start(silent_s: float, phase: str, now: CurrentSettings, *, ran_out_of_time: bool) -> Failure:
     """A start that is given up before its time is a fork that neither printed nor computed."""
-    details: dict[str, Any] = {"phase": phase, "stalled_s": silent_s}
-    if not ran_out_of_time:
-        details["feature"] = "fork"
     longer = Remedy("raise VLLM_STARTUP_TIMEOUT if this phase is merely slow", lambda _: ran_out_of_time)
     return Failure(
         Code.STARTUP_TIMEOUT,
         f"The engine's start made no progress for {silent_s:g} s, in the phase '{phase}'.",
         f"Retry. {remedies.advice((longer, remedies.NO_P2P, Remedy('choose another GPU type')), now)}",
-        details,
+        {"stalled_s": silent_s},
+        cause=Cause(phase=phase, feature=None if ran_out_of_time else "fork"),
         cures=_cures_for_a_stall(phase, now),
     )
 
@@ -170,7 +105,7 @@ def _cures_for_a_stall(phase: str, now: CurrentSettings) -> tuple[dict[str, str]
     return remedies.cures((remedies.NO_P2P,), now, {}) if phase in _SILENCE_OF_CARDS_THAT_HANG_S else ()
 
 
-def _first_error(evidence: Evidence) -> Raised | None:
+def _first_error(evidence: Evidence) -> FatalException | None:
     """Passes over vLLM's reports that the engine has died, which come later and say nothing."""
     for error in evidence.errors:
         if not _is_aftermath(error["chain"][0], evidence.was_ready):
@@ -229,7 +164,7 @@ def _plain_death(evidence: Evidence, now: CurrentSettings) -> Failure:
         return death
     signals = [_signal_name(-code) for code in evidence.exit_codes if code < 0]
     if signals:
-        return replace(death, message=f"The engine died of {signals[0]}.", details={"signal": signals[0]})
+        return replace(death, message=f"The engine died of {signals[0]}.").because(signal=signals[0])
     exit_code = evidence.exit_codes[0]
     return replace(death, message=f"The engine died with exit code {exit_code}.", details={"exit_code": exit_code})
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from vllm_worker.engine.diagnosis import rules
-from vllm_worker.engine.diagnosis.fixes import as_lasting_exception, with_the_settings_named
+from vllm_worker.engine.diagnosis import rules, tracebacks
+from vllm_worker.engine.diagnosis.fixes import as_lasting_exception, unless_a_clash, with_the_settings_named
 from vllm_worker.engine.diagnosis.logged_settings import settings_in
 from vllm_worker.engine.diagnosis.remedies import CurrentSettings, Options
 from vllm_worker.engine.diagnosis.suspects import Clues
@@ -44,8 +44,6 @@ _EXCEPTION = re.compile(
 )
 _FAILED_TOOL = re.compile(r"^\S*(sh|env|gcc|g\+\+|cc1plus|nvcc|ld)\b.*: (.*not found|fatal error: .*|No such file.*)")
 _LOADS_WEIGHTS = re.compile(r"Failed to load model|\b(load_model|create_weights|load_weights)\b")
-_FRAME = re.compile(r'File "([^"]+)", line \d+, in (\S+)')
-_CALL = re.compile(r"\b([a-z_]+)\(")
 _LINES_OF_A_TRACEBACK = 400
 _LINES_OF_A_MESSAGE = 4
 _HAS_SERVED = re.compile(r"Application startup complete|Ready (again )?after|\bexecute_model\b|\bstep_fn\b")
@@ -60,6 +58,7 @@ _OF_ONE_REQUEST = re.compile(
     r"(ERROR|WARNING) [\d\-:. ]*\[[\w/]*(serving\w*|_parser|chat_utils|server_utils|error_response)\.py:\d+\]"
     r"|VLLMValidationError|This model's maximum context length is"
 )
+_OF_THE_FRONT_END = re.compile(r'Exception in ASGI application|HTTP/[\d.]+" 500')
 _REFUSES_TOOLS = re.compile(r"tool choice requires --enable-auto-tool-choice|Every request with tools fails")
 _LONGEST_LINE = 4000
 _MOST_CHARACTERS = 300_000  # the rules take a second for this much
@@ -80,7 +79,7 @@ def diagnose_log(text: str, options: Options | None = None) -> Failure | None:
     if failure and failure.fault is not Fault.REQUEST:
         message = f"The worker has restarted its engine, and serves again. Before that: {failure.message}"
         fix = f"Nothing, unless it recurs. Then: {failure.remedy or failure.fix}"
-        failure = replace(failure, message=message, fix=fix, details=failure.details | {"healed": True})
+        failure = replace(failure, message=message, fix=fix).because(healed=True)
     return _lacking_parser(text) or failure
 
 
@@ -106,11 +105,15 @@ def _cause_in(text: str, options: Options | None) -> Failure | None:
     if _FAILED_START.search(text) or not (has_served or has_crashed or _OF_ONE_REQUEST.search(text)):
         return _first_cause(text, now, was_serving=False)
     of_the_engine = "\n".join(line for line in text.splitlines() if not _OF_ONE_REQUEST.search(line, 0, 400))
+    if _OF_THE_FRONT_END.search(text) and not (has_crashed or rules.DEAD.pattern.search(text[-_MOST_CHARACTERS:])):
+        return _of_the_front_end(_first_cause(of_the_engine, now, was_serving=True)) or _of_one_request(text)
     last_words = _first_cause(_after_the_last_sign_of_life(of_the_engine), now, was_serving=True)
     if last_words and last_words.cause.exception and (has_crashed or not _OF_ONE_REQUEST.search(text)):
         return last_words
     found = _first_cause(of_the_engine, now, was_serving=True)
-    if found and (found.is_explained or has_crashed or rules.DEAD.pattern.search(of_the_engine[-_MOST_CHARACTERS:])):
+    if found and (
+        found.cause.is_explained or has_crashed or rules.DEAD.pattern.search(of_the_engine[-_MOST_CHARACTERS:])
+    ):
         return found
     return failure_of(rules.DEAD, now) if has_crashed else _of_one_request(text)
 
@@ -121,12 +124,11 @@ def _first_cause(text: str, now: CurrentSettings, *, was_serving: bool) -> Failu
     found = by_rule(" ".join(lines), now)
     if first is None:
         return found or by_rule(" ".join(warnings), now)
-    is_explained = found is not None and found.is_explained
-    if found is None or not is_explained:
-        found = failure_of(rules.DEAD, now, {"phase": first.phase})
-    quoted = quoting(found, first.exception, _first_line(first))
+    if found is None or not found.cause.is_explained:
+        found = failure_of(rules.DEAD, now).because(phase=first.phase)
+    quoted = quoting(unless_a_clash(found, first, now), first.exception, _first_line(first))
     failure = with_the_settings_named(quoted, first, now)
-    return failure if is_explained or was_serving else as_lasting_exception(failure)
+    return failure if failure.cause.is_explained or was_serving else as_lasting_exception(failure)
 
 
 def _first_line(clues: Clues) -> str:
@@ -138,6 +140,16 @@ def _after_the_last_sign_of_life(text: str) -> str:
     crash = _CRASH.search(text)
     signs = _IS_ALIVE.finditer(text, 0, crash.start() if crash else len(text))
     return text[max((sign.start() for sign in signs), default=0) :]
+
+
+def _of_the_front_end(found: Failure | None) -> Failure | None:
+    """vLLM's app has answered 500, and nothing shows a death."""
+    if found is None or found.cause.is_explained:
+        return found
+    failure = Failure(
+        Code.INTERNAL_ERROR, "The engine did not die. vLLM's front end failed a request.", found.remedy or found.fix
+    )
+    return quoting(failure, found.cause.exception or "", found.cause.exception_text or "")
 
 
 def _of_one_request(text: str) -> Failure | None:
@@ -231,22 +243,13 @@ def _first_exception(lines: list[str]) -> Clues | None:
         if found and not is_source and not rules.DEAD.pattern.search(line):
             is_loading = _LOADS_WEIGHTS.search(" ".join(lines[max(0, number - 40) : number]))
             text = "\n".join([found[2] or found[3] or "", *_rest_of_the_message(lines[number + 1 :])])
-            frames = _frames_of_the_last_traceback(lines[max(0, number - _LINES_OF_A_TRACEBACK) : number])
+            frames = tracebacks.frames_of_the_last(lines[max(0, number - _LINES_OF_A_TRACEBACK) : number])
             return Clues(found[1], redact(text), frames, "weights" if is_loading else None)
     return None
 
 
 def _rest_of_the_message(following: list[str]) -> Iterator[str]:
     for line in following[:_LINES_OF_A_MESSAGE]:
-        if "Traceback" in line or _FRAME.search(line) or _EXCEPTION.search(line.lstrip()):
+        if "Traceback" in line or tracebacks.FRAME.search(line) or _EXCEPTION.search(line.lstrip()):
             return
         yield line
-
-
-def _frames_of_the_last_traceback(lines: list[str]) -> tuple[str, ...]:
-    traceback = "\n".join(lines).rpartition("Traceback (most recent call last)")[2]
-    frames = [f"{file} {function}" for file, function in _FRAME.findall(traceback)]
-    if frames:  # people shorten a traceback, and its last line of source then names the next frame
-        last_call = _CALL.findall(_FRAME.split(traceback)[-1])[:1]
-        frames[-1] = " ".join([frames[-1], *last_call])
-    return tuple(frames)

@@ -36,7 +36,8 @@ _READS_THE_MODELS_FILES = re.compile(
     r"|weight_utils|transformers_utils/config|configuration_\w+\.py|from_pretrained|quantization/\S+ from_config"
 )
 _SPEAKS_OF_THE_MODELS_FILES = re.compile(
-    r"checkpoint|state_dict|size mismatch|architecture|config\.json|safetensors|\bweights\b"
+    r"checkpoint|state_dict|size mismatch|config\.json|safetensors|no module or parameter named"
+    r"|weights were not initialized|any model weights"
     r"|\w\.\d+\.\w|\.(weight|bias|qweight)\b",  # a tensor's name
     re.IGNORECASE,
 )
@@ -46,8 +47,11 @@ _MISSING_PACKAGE = re.compile(
 )
 _CLASHING_PACKAGE = re.compile(
     r"cannot import name \S+ from '(\w+)|No module named '(\w+)\.|module '(\w+)[\w.]*' has no attribute"
-    r"|-packages/(\w+)\S*: undefined symbol"
+    r"|-packages/(\w+)\S*: undefined symbol|operator (\w+)::\w+ does not exist"
 )
+_OF_THE_DRIVER = re.compile(r"libcuda\.so|libnvidia-ml")
+# The program that was started is a module too, and is not being imported.
+_IMPORTED_MODULE = re.compile(r"-packages/(?!.*(?:entrypoints/|__main__|vllm_worker/))(\w+)\S* <module>")
 _MISSING_TOOL = re.compile(
     r"Failed to find C compiler|Python\.h|(Could not find|No such file\W+\w+\W+)\S*(nvcc|ninja|gcc)"
 )
@@ -62,7 +66,9 @@ def ways_around(clues: Clues, now: CurrentSettings) -> list[str]:
 
 
 def of_the_installation(clues: Clues) -> str | None:
-    """Returns the remedy where packages are missing or do not match, which no other model would mend."""
+    """Returns the remedy where packages are missing or do not match, which no setting, host or model would mend."""
+    if _OF_THE_DRIVER.search(clues.text):
+        return None
     clashing = _first_group(_CLASHING_PACKAGE, clues.text)
     if clashing == "vllm" and "vllm_worker/" in "".join(clues.frames[-1:]):
         return f"build the image on vLLM {images.DEFAULT.vllm} or {images.NEXT.vllm}, which this worker knows"
@@ -73,9 +79,17 @@ def of_the_installation(clues: Clues) -> str | None:
         return f"add the package {missing} to the image"
     if _MISSING_TOOL.search(clues.text):
         return "add gcc, Python's headers and the CUDA toolkit to the image, as the published images have them"
-    if clues.exception in ("ImportError", "ModuleNotFoundError"):
+    imported = _IMPORTED_MODULE.findall(clues.innermost)
+    if imported and "[Errno " not in clues.text:
+        return f"install the packages that this vLLM pins, as {imported[-1]} fails while it is imported"
+    if is_a_failed_import(clues):
         return "install the packages that this vLLM pins, as the published images have them"
     return None
+
+
+def is_a_failed_import(clues: Clues) -> bool:
+    is_of_an_import = clues.exception in ("ImportError", "ModuleNotFoundError") or "shared object file" in clues.text
+    return is_of_an_import and not _OF_THE_DRIVER.search(clues.text)
 
 
 def _first_group(pattern: re.Pattern[str], text: str) -> str | None:
@@ -88,7 +102,11 @@ def shows_the_models_files(clues: Clues) -> bool:
 
 
 def shows_the_models_code(clues: Clues) -> bool:
-    """Says whether vLLM's or Transformers' code for this model is at fault, as far as can be seen."""
-    is_a_bug = clues.exception.endswith(("AttributeError", "KeyError", "TypeError", "NotImplementedError"))
-    raised_it = _CODE_OF_ONE_MODEL.search("".join(clues.frames[-1:]))
-    return bool(raised_it) or clues.phase == "weights" or (is_a_bug and not clues.frames)
+    """Says whether vLLM's or Transformers' code for this one model has raised it."""
+    return bool(_CODE_OF_ONE_MODEL.search("".join(clues.frames[-1:])))
+
+
+def may_be_the_models(clues: Clues) -> bool:
+    """With no frames to go by, an error of a lookup is most often code that meets a config which it does not expect."""
+    is_of_a_lookup = clues.exception.endswith(("AttributeError", "KeyError"))
+    return clues.phase == "weights" or (is_of_a_lookup and not clues.frames)

@@ -5,12 +5,13 @@ exception's message begins. Named groups become details, and can be used in the 
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from vllm_worker.config.images import NEWER_IMAGE
 from vllm_worker.engine.diagnosis import remedies as can
 from vllm_worker.engine.diagnosis.remedies import Remedy
-from vllm_worker.failures import Code
+from vllm_worker.failures import Cause, Code
 
 
 @dataclass(frozen=True)
@@ -19,16 +20,18 @@ class Rule:
     pattern: re.Pattern[str]
     message: str
     fix: str
-    remedies: tuple[Remedy, ...] = ()  # of which the fix is made, for the settings at hand
+    remedies: tuple[Remedy, ...]  # of which the fix is made, for the settings at hand
+    cause: Cause
 
 
-def _rule(code: Code, patterns: list[str], message: str, *fixes: str | Remedy) -> Rule:
+def _rule(code: Code, patterns: list[str], message: str, *fixes: str | Remedy, **facts: Any) -> Rule:
     """The fixes are one sentence, or remedies of which the last always applies."""
     pattern = re.compile("|".join(f"(?:{pattern})" for pattern in patterns), re.IGNORECASE)
+    cause = replace(Cause(is_explained=True), **facts)
     if len(fixes) == 1 and isinstance(fixes[0], str):
-        return Rule(code, pattern, message, fixes[0])
+        return Rule(code, pattern, message, fixes[0], (), cause)
     remedies = tuple(Remedy(fix) if isinstance(fix, str) else fix for fix in fixes)
-    return Rule(code, pattern, message, can.advice(remedies, can.CurrentSettings()), remedies)
+    return Rule(code, pattern, message, can.advice(remedies, can.CurrentSettings()), remedies, cause)
 
 
 _SMALLER = (can.FP8_WEIGHTS, can.FOUR_BITS, can.LARGER_GPU)
@@ -43,6 +46,7 @@ GPU_OOM = _rule(
         r"(CUDA error: )?(CUBLAS_STATUS_ALLOC_FAILED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY)",
         r"(torch\.(cuda\.)?)OutOfMemoryError",
         r"Failed to load model - not enough GPU memory",
+        r"NVML_SUCCESS == r INTERNAL ASSERT FAILED at \S*CUDACachingAllocator",  # on a MIG slice
     ],
     "The engine ran out of GPU memory{figures}.",
     can.LOWER_SHARE,
@@ -54,6 +58,7 @@ WEIGHTS_OOM = _rule(
     [],
     "The GPU ran out of memory while the weights loaded{figures}.",
     *_SMALLER,
+    phase="weights",
 )
 HOST_OOM = _rule(
     Code.HOST_OUT_OF_MEMORY,
@@ -73,7 +78,6 @@ HOST_OOM = _rule(
 HUNG = _rule(
     Code.ENGINE_HUNG,
     [
-        r"RPC call to \w+ timed out",
         r"Engine iteration timed out",
         r"No heartbeat received from MQLLMEngine",
         r"Watchdog caught collective operation timeout",
@@ -94,6 +98,7 @@ DEAD = _rule(
     ],
     "The engine died{how}.",
     Remedy("report it with the worker's log, from its first error on"),
+    is_explained=False,
 )
 HARDWARE = _rule(
     Code.GPU_FAULT,
@@ -104,6 +109,7 @@ HARDWARE = _rule(
     ],
     "The GPU's hardware is failing.",
     "Retry: another worker will take it. If workers keep landing on this host, report it to RunPod.",
+    hardware=True,
 )
 NCCL = _rule(
     Code.GPU_FAULT,
@@ -114,6 +120,7 @@ NCCL = _rule(
     "The GPUs lost contact with each other (NCCL).",
     can.NO_P2P,
     "choose another GPU type",
+    hardware=True,
 )
 
 MULTICAST = _rule(
@@ -123,6 +130,7 @@ MULTICAST = _rule(
     can.NO_MULTICAST,
     can.NO_P2P,
     "choose another GPU type",
+    hardware=True,
 )
 
 NO_FUSED_WORKSPACE = _rule(
@@ -138,6 +146,7 @@ FORKED_TOO_LATE = _rule(
     [r"Cannot re-initialize CUDA in forked subprocess"],
     "A process that was forked could not use the GPU.",
     "Set VLLM_WORKER_MULTIPROC_METHOD=spawn, or with this worker ENGINE_FEATURES=-fork.",
+    feature="fork",
 )
 
 RULES = (
@@ -365,8 +374,7 @@ RULES = (
             r"|was supported in vLLM until|is not supported)",
             r"has no vLLM implementation|implementation of \S+ is not compatible with vLLM",
             r"Unrecognized (model in|configuration class)|does not appear to have a file named config\.json",
-            r"There is no module or parameter named|Following weights were not initialized"
-            r"|Cannot find any model weights|does not dispatch through the Transformers attention interface",
+            r"does not dispatch through the Transformers attention interface",
         ],
         "This vLLM cannot load the model's architecture.",
         _OTHER_MODEL,
@@ -385,6 +393,7 @@ RULES = (
         [r"could not locate .{0,40}tokens? in the tokenizer"],
         "The model's vocabulary lacks the tokens of a parser.",
         "Set REASONING_PARSER and TOOL_CALL_PARSER to auto.",
+        options=frozenset(("reasoning_parser", "tool_call_parser")),
     ),
     _rule(
         Code.UNSUPPORTED_MODEL,
@@ -438,7 +447,6 @@ RULES = (
             r"(CUDA error: )?(no kernel image is available|the provided PTX was compiled with an unsupported)",
             r"unsatisfied condition: cuda",
             r"is not compatible with the current PyTorch installation",
-            r"lib(cudart|cublas|cublasLt|cudnn|nvrtc|nvJitLink)\.so\S* cannot open",
         ],
         "The host's driver or GPU does not match this image's CUDA.",
         "Allow only the image's CUDA version and later on the endpoint, or use the image tagged -cu129.",
@@ -456,6 +464,14 @@ RULES = (
     ),
     FORKED_TOO_LATE,
     NO_FUSED_WORKSPACE,
+    _rule(
+        Code.ENGINE_HUNG,
+        [r"RPC call to \w+ timed out"],
+        "A step of the engine took longer than vLLM allows.",
+        can.LONGER_STEPS,
+        can.NO_P2P,
+        "choose another GPU type",
+    ),
     HUNG,
     MULTICAST,
     NCCL,
@@ -520,6 +536,7 @@ RULES = (
         [r"error: argument --(?P<flag>[\w-]+)\S*: (?P<reason>.{1,200})"],
         "vLLM refused {variable}: {reason}.",
         "Correct {variable}, or unset it.",
+        is_in_vllms_words=True,
     ),
     _rule(
         Code.INVALID_CONFIG,
@@ -530,6 +547,7 @@ RULES = (
         ],
         "vLLM refused the settings: {reason}",
         "Correct the variable that the message names, or unset it.",
+        is_in_vllms_words=True,
     ),
     _rule(
         Code.ENGINE_DEAD,

@@ -22,6 +22,12 @@ _OOM_FIGURES = (
     ("total_gib", re.compile(rf"total capaci?ty of {_SIZE}"), 2**10),
     ("total_gib", re.compile(rf"{_SIZE} total capacity"), 2**10),
 )
+_SYSTEM_ERROR = re.compile(
+    r"\[Errno |^(Permission|BrokenPipe|BlockingIO|ChildProcess|Interrupted|EOF|ZMQ|Dist\w+|Accelerator)Error"
+    r"|^(Runtime|Assertion)Error.*\b(CUDA|NCCL|Gloo|cuBLAS|cuDNN|NVML|start new thread|os error)\b"
+    r"|torch_compile_cache|inductor_cache|/\.?triton/",
+    re.IGNORECASE,
+)
 
 
 def failure_of(
@@ -30,12 +36,6 @@ def failure_of(
     details: dict[str, Any] = {name: _as_number(redact(value)) for name, value in (groups or {}).items() if value}
     if rule.code == Code.GPU_OUT_OF_MEMORY:
         details |= _oom_figures(text)
-    if rule is rules.WEIGHTS_OOM:
-        details["phase"] = "weights"
-    if rule in (rules.HARDWARE, rules.NCCL, rules.MULTICAST):
-        details["hardware"] = True
-    if rule is rules.FORKED_TOO_LATE:
-        details["feature"] = "fork"
     words = _Words(
         details,
         how="",
@@ -50,9 +50,16 @@ def failure_of(
     remedy = remedies.filled_in(remedies.advice(rule.remedies, now) if rule.remedies else rule.fix, words)
     may_pass = CODES[rule.code].fault is Fault.ENGINE and rule.remedies and rule is not rules.WEIGHTS_OOM
     fix = f"Retry. If it recurs, {remedy[0].lower()}{remedy[1:]}" if may_pass else remedy
-    failure = Failure(rule.code, rule.message.format_map(words), fix, details, remedy=remedy)
-    failure.may_pass_elsewhere = rule is rules.NO_FUSED_WORKSPACE  # the cards of another host may be linked
-    return replace(failure, is_explained=rule is not rules.DEAD, cures=remedies.cures(rule.remedies, now, words))
+    return Failure(
+        rule.code,
+        rule.message.format_map(words),
+        fix,
+        details,
+        remedy=remedy,
+        may_pass_elsewhere=rule is rules.NO_FUSED_WORKSPACE,  # the cards of another host may be linked
+        cures=remedies.cures(rule.remedies, now, words),
+        cause=rule.cause,
+    )
 
 
 def _free_share(details: Mapping[str, Any]) -> float:
@@ -63,17 +70,20 @@ def _free_share(details: Mapping[str, Any]) -> float:
 
 
 def is_only_a_death(failure: Failure) -> bool:
-    return failure.code == Code.ENGINE_DEAD and not failure.is_explained
+    return failure.code == Code.ENGINE_DEAD and not failure.cause.is_explained
 
 
 def quoting(failure: Failure, exception: str, text: str) -> Failure:
-    """Adds the first exception to the failure, unless its message has it already."""
-    details = failure.details | {"exception": exception, "exception_text": text}
+    """Adds the first exception to the failure. A rule that repeats vLLM's own words has it already."""
     quote = f"{exception}: {text}".rstrip(": ")
+    failure = failure.because(
+        exception=exception, exception_text=text, is_of_the_system=bool(_SYSTEM_ERROR.search(quote))
+    )
     if is_only_a_death(failure):
-        return replace(failure, message=rules.DEAD.message.format(how=f" of {quote}"), details=details)
-    is_said = text and text[:40] in failure.message
-    return replace(failure, message=failure.message if is_said else f"{failure.message} ({quote})", details=details)
+        return replace(failure, message=rules.DEAD.message.format(how=f" of {quote}"))
+    if failure.cause.is_in_vllms_words:
+        return failure
+    return replace(failure, message=f"{failure.message} ({quote})")
 
 
 class _Words(dict[str, Any]):
