@@ -1,3 +1,3 @@
 """A RunPod serverless worker for vLLM."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"

@@ -1,14 +1,15 @@
 """The `vllm-worker` command. It imports only what the chosen command needs."""
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
 
 from vllm_worker import __version__, lifetime
+from vllm_worker.config.values import parse_int
 
 _ON_ANY_SYSTEM = ("fit", "deploy", "status", "rollback", "smoke", "diagnose")
 
@@ -27,7 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
     fit = add("fit", "Plan a model's memory, speed and cost on a GPU, or on all of RunPod's pools. Needs no GPU.")
     _add_plan_flags(fit)
     fit.add_argument("--image", help="plan for this image of the worker (default: the one that the model needs)")
-    fit.set_defaults(env=[], unset=[])
+    fit.set_defaults(unset=[])
     fit.add_argument("--verbose", action="store_true", help="also every pool, the memory and the bill's choices")
     fit.add_argument("--json", action="store_true", help="print one JSON object")
     fit.add_argument("--write", metavar="FILE", help="write the recommended endpoint for deploy --file; - prints it")
@@ -36,12 +37,19 @@ def make_parser() -> argparse.ArgumentParser:
     _add_plan_flags(deploy)
     deploy.add_argument("--image", help="this worker's image, with its tag; a new endpoint needs it")
     deploy.add_argument("--file", metavar="FILE", help="an endpoint's YAML file, in place of a model and flags")
-    deploy.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help="a further variable")
     deploy.add_argument("--unset", action="append", default=[], metavar="NAME", help="remove a variable")
     deploy.add_argument("--keep-failed", action="store_true", help="do not take back a release that fails")
     look = _add_release_flags(deploy)
     look.add_argument("--dry-run", action="store_true", help="only print the request's JSON body")
     look.add_argument("--write", metavar="FILE", help="only write the endpoint as a file; - prints it")
+
+    smoke = add("smoke", "Check a deployed endpoint: a job, a stream, a chat, a tool call and a failure.")
+    smoke.add_argument("url", metavar="NAME", help="or its id, or a URL")
+    smoke.add_argument("--full", action="store_true", help="also one user's speed, 30 long streams, a cancel, a report")
+    smoke.add_argument("--key", help="default, for RunPod's own hosts: RUNPOD_API_KEY")
+    smoke.add_argument(
+        "--timeout", type=_positive, default=900, metavar="SECONDS", help="for each check (default: 900)"
+    )
 
     status = add("status", "Show an endpoint's release, workers, queue and spending. It wakes no worker.")
     status.add_argument("name", metavar="NAME", help="or its id")
@@ -52,6 +60,12 @@ def make_parser() -> argparse.ArgumentParser:
     rollback.add_argument("--max-workers", type=_count_or_zero, metavar="N", help="to resume one that is paused")
     _add_release_flags(rollback)
 
+    diagnose = add("diagnose", "Name the cause and the fix from a vLLM log.")
+    log = diagnose.add_mutually_exclusive_group(required=True)
+    log.add_argument("file", nargs="?", metavar="FILE", help="- is standard input")
+    log.add_argument("--endpoint", metavar="NAME", help="or id: read its workers' logs; needs RUNPOD_API_KEY")
+    diagnose.add_argument("--json", action="store_true", help="print the failure as JSON")
+
     local = add("local", "Serve RunPod's client API and /openai/v1 on loopback, with the real worker behind it.")
     local.add_argument("--port", type=_port, default=8000, help="default: 8000; 0 picks a free one")
     local.add_argument("--demo", action="store_true", help="stream one answer once the worker is ready")
@@ -59,7 +73,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     http = add("http", "Serve plain HTTP, for load-balancing endpoints and Pods.")
     http.add_argument("--host", help="default: HTTP_HOST, else 127.0.0.1")
-    http.add_argument("--port", type=_port, help="default: PORT, else 8000")
+    http.add_argument("--port", type=_port, help="default: PORT, else 8000; 0 picks a free one")
 
     serve = add(
         "serve", "Run the worker as the image does; handler.py is this command. It takes flags of vllm serve too."
@@ -71,12 +85,6 @@ def make_parser() -> argparse.ArgumentParser:
     install.add_argument("--wheel", help="a requirement, path or URL to install in place of the pinned vLLM")
     install.add_argument("--existing", action="store_true", help="install nothing; prepare the vLLM at ENGINE_PYTHON")
 
-    diagnose = add("diagnose", "Name the cause and the fix from a vLLM log.")
-    log = diagnose.add_mutually_exclusive_group(required=True)
-    log.add_argument("file", nargs="?", metavar="FILE", help="- is standard input")
-    log.add_argument("--endpoint", metavar="NAME", help="or id: read its workers' logs; needs RUNPOD_API_KEY")
-    diagnose.add_argument("--json", action="store_true", help="print the failure as JSON")
-
     bake = add("bake", "Download MODEL_NAME into BAKED_MODEL_DIR, for an image that needs no network.")
     bake.add_argument("--compile-cache", metavar="FOLDER", help="a volume's vllm-cache folder, to take in too")
 
@@ -86,14 +94,6 @@ def make_parser() -> argparse.ArgumentParser:
     models.add_argument("--vocabularies", nargs="+", type=_count, metavar="N", help="only dense models of these sizes")
     models.add_argument("--own-model", action="store_true", help="only the baked model, or MODEL_NAME")
     kernels.add_argument("--seconds", type=_positive, default=600, help="stop after this long (default: 600)")
-
-    smoke = add("smoke", "Check a deployed endpoint: a job, a stream, a chat, a tool call and a failure.")
-    smoke.add_argument("url", metavar="NAME", help="or its id, or a URL")
-    smoke.add_argument("--full", action="store_true", help="also one user's speed, 30 long streams, a cancel, a report")
-    smoke.add_argument("--key", help="default: RUNPOD_API_KEY")
-    smoke.add_argument(
-        "--timeout", type=_positive, default=900, metavar="SECONDS", help="for each check (default: 900)"
-    )
 
     check = add("check-vllm", "Check another vLLM release against what the worker uses of it.")
     check.add_argument("release", metavar="VERSION_OR_WHEEL")
@@ -111,7 +111,7 @@ def _add_release_flags(parser: argparse.ArgumentParser) -> argparse._MutuallyExc
 
 def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     add: Callable[..., object] = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="repo id, URL or folder (default: MODEL_NAME)")
+    add("model", nargs="?", metavar="MODEL", help="a model or an adapter: repo id, URL or folder")
     card = parser.add_mutually_exclusive_group()
     card.add_argument("--gpu", metavar="NAME_OR_POOL", help="such as 4090, H100 or AMPERE_48")
     card.add_argument("--gpu-memory-gib", type=_positive, metavar="GIB", help="the memory that CUDA reports")
@@ -126,6 +126,7 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     add("--cached-tokens", type=_count_or_zero, metavar="N", help="of the input: a prefix that is in the cache")
     add("--requests-per-day", type=_count, metavar="N", help="the traffic, for the month's bill")
     add("--hours-per-day", type=_hours, metavar="H", help="in which those requests come (default: 24)")
+    add("--env", action="append", default=[], metavar="NAME[=VALUE]", help="a variable; with no value, the shell's")
     add("--live-prices", action="store_true", help="fail rather than fall back on the built-in prices")
 
     add = parser.add_argument_group("the endpoint").add_argument
@@ -162,9 +163,8 @@ def _hours(text: str) -> float:
 
 
 def _count(text: str) -> int:
-    bare = re.sub(r"[\s_]|,(?=\d{3})", "", text.lower())
-    if re.fullmatch(r"\d{1,8}k?", bare):
-        count = int(bare.replace("k", "000"))
+    with contextlib.suppress(ValueError):
+        count = parse_int(text.strip())
         if 0 < count <= 10_000_000:
             return count
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 10,000,000")
@@ -214,8 +214,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command in ("serve", "http"):
             logs.log.error("%s", failure.to_text())
         else:
+            from vllm_worker.commands.screen import printable
+
             logs.flush()
-            print(logs.redact(failure.to_text()), file=sys.stderr)
+            print(printable(failure.to_text()), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

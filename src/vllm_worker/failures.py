@@ -199,6 +199,11 @@ def invalid_config(problems: list[Problem]) -> Failure:
     )
 
 
+def since_0_5(fix: str) -> str:
+    """Marks the fix for a refusal of what earlier versions took."""
+    return f"{fix} This is new in version 0.5: see CHANGELOG.md."
+
+
 def unexpected(error: BaseException) -> Failure:
     """Stands for a bug of ours. Only the type is passed on, as an exception's text can hold a prompt."""
     return Failure(

@@ -18,7 +18,7 @@ from datetime import UTC, datetime
 log = logging.getLogger("vllm_worker")
 
 PROGRESS_VARIABLE = "WORKER_REPORTS_PROGRESS"  # for a terminal, which draws it
-_SECRET_NAME = re.compile(r"(^|_)(?<!PER_)(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(^|_)(?<!PER_)(?<!NO_API_)(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
 _LOOKS_SECRET = re.compile(r"\b(hf_|rpa_)[A-Za-z0-9]{20,}|(?<=Bearer )[^\s'\"\\]+")
 _ENGINE_LEVEL = re.compile(r"\b(DEBUG|INFO|WARNING|ERROR|CRITICAL)\b")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")

@@ -5,24 +5,24 @@ import pytest
 
 from tests.support.processes import wait_until
 from vllm_worker.engine import stall
-from vllm_worker.engine.stall import Activity, Silence, Usage, usage_of
+from vllm_worker.engine.stall import Activity, Silence, Counters, counters_of
 from vllm_worker.units import MIB
 
 
 @pytest.mark.parametrize(
     ("each_second", "forked", "stalls_after_s"),
     [
-        (Usage(), True, 45),
-        (Usage(), False, 600),
-        (Usage(cpu_s=2), True, 600),  # ranks that spin while they wait for each other
-        (Usage(waits_for_disk=True), True, 600),
-        (Usage(read_bytes=5 * MIB), True, None),
-        (Usage(resident_bytes=5 * MIB), True, None),
-        (Usage(helper_cpu_s=1), True, None),
+        (Counters(), True, 45),
+        (Counters(), False, 600),
+        (Counters(cpu_s=2), True, 600),  # ranks that spin while they wait for each other
+        (Counters(waits_for_disk=True), True, 600),
+        (Counters(read_bytes=5 * MIB), True, None),
+        (Counters(resident_bytes=5 * MIB), True, None),
+        (Counters(helper_cpu_s=1), True, None),
     ],
 )
 def test_a_silent_start(each_second, forked, stalls_after_s):
-    silence, seconds, activity = Silence(), 0, Activity.between(Usage(), each_second, 1)
+    silence, seconds, activity = Silence(), 0, Activity.between(Counters(), each_second, 1)
     while seconds < 5000 and not stall.start_has_stalled(silence, 600, forked=forked):
         silence, seconds = stall.while_starting(silence, 1, activity), seconds + 1
     assert seconds == (stalls_after_s or 5000)
@@ -45,6 +45,6 @@ def test_reading_and_a_helpers_work_are_seen():
     code = "f = open('/dev/zero', 'rb')\nwhile f.read(2**20): pass"
     with subprocess.Popen([sys.executable, "-c", code]) as helper:
         try:
-            wait_until(lambda: (usage := usage_of(helper.pid)).read_bytes > 100 * MIB and usage.helper_cpu_s > 0)
+            wait_until(lambda: (usage := counters_of(helper.pid)).read_bytes > 100 * MIB and usage.helper_cpu_s > 0)
         finally:
             helper.kill()

@@ -14,7 +14,8 @@ from vllm_worker.failures import Failure
 from vllm_worker.jobs import relay, replies
 from vllm_worker.jobs.calls import Call
 from vllm_worker.jobs.job import Job
-from vllm_worker.jobs.sse import Event, merged
+from vllm_worker.jobs.merging import merged
+from vllm_worker.jobs.sse import Event
 
 USAGE = {"prompt_tokens": 5, "completion_tokens": 3}
 

@@ -11,8 +11,9 @@ from vllm_worker.failures import Failure
 from vllm_worker.jobs import replies, routes
 from vllm_worker.jobs.calls import read_job
 from vllm_worker.jobs.continuation import Continuation, DivergedError
+from vllm_worker.jobs.merging import merged
 from vllm_worker.jobs.output import MAX_CHUNK_BYTES, JobOutput
-from vllm_worker.jobs.sse import Event, Parser, merged
+from vllm_worker.jobs.sse import Event, Parser
 
 
 def delta(index=0, reply_id="first", token_ids=None, finish_reason=None, **fields):
@@ -90,7 +91,7 @@ def tool_stream(life, count):
 def test_fuzz_a_stream_goes_on_with_nothing_repeated_or_missing_and_its_ids_unchanged(count, deaths):
     continuation, received = Continuation(routes.CHAT, {}, paced=False), []
     for life, (events_before_death, places) in enumerate([*deaths, (None, [])]):
-        continuation.next_request()
+        continuation.rewind()
         events = tool_stream(life, count)
         for batch in cut(events if events_before_death is None else events[:-1][: events_before_death + 1], places):
             received += continuation.only_new(batch)
@@ -101,7 +102,7 @@ def test_fuzz_a_stream_goes_on_with_nothing_repeated_or_missing_and_its_ids_unch
 def test_a_second_run_that_says_something_else_is_noticed(again):
     continuation = Continuation(routes.CHAT, {"seed": 1}, paced=False)
     continuation.only_new([delta(content="Hello")])
-    continuation.next_request()
+    continuation.rewind()
     with pytest.raises(DivergedError):
         continuation.only_new([again])
 

@@ -4,7 +4,7 @@ import httpx2
 import pytest
 
 from vllm_worker.failures import Failure
-from vllm_worker.serving.responses import parse_form
+from vllm_worker.serving.request_bodies import parse_form
 
 
 def upload(data, content=b"\r\n--sound\xff" * 200_000):

@@ -13,8 +13,9 @@ from vllm_worker.config.settings import Settings
 from vllm_worker.failures import Failure
 from vllm_worker.jobs.limits import check_limits
 from vllm_worker.serving import delivery
-from vllm_worker.serving.delivery import UploadError, finish, upload
+from vllm_worker.serving.delivery import finish
 from vllm_worker.serving.sdk import parse_jobs
+from vllm_worker.serving.uploads import UploadError, upload
 from vllm_worker.tasks import Tasks
 
 

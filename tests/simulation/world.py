@@ -202,7 +202,7 @@ class World:
 def _usage_of(pid):
     """Every engine computes, and a slow start also reads."""
     now_s = time.monotonic()
-    return stall.Usage(cpu_s=now_s, read_bytes=int(10**8 * now_s) * _current_host.get().is_reading)
+    return stall.Counters(cpu_s=now_s, read_bytes=int(10**8 * now_s) * _current_host.get().is_reading)
 
 
 def _diagnose_death(*arguments):
@@ -242,7 +242,7 @@ def play(scenario):
         (launcher, "probe", lambda *arguments: prepared().case.hardware),
         (engine_process, "oom_kills", lambda: 0),
         (log_reader, "pass_on", lambda line: None),
-        (stall, "usage_of", _usage_of),
+        (stall, "counters_of", _usage_of),
         (causes, "diagnose_death", _diagnose_death),
         (stall, "shared_segments", lambda pid: set()),
         (keeper, "AdapterStore", AdapterStore),

@@ -46,7 +46,6 @@ class Adapter:
     path: Path | None = None  # None if no source has it, or if there is a refusal
     refusal: Failure | None = None
     version: object = None
-    warning: str | None = None
     is_looked_at: asyncio.Event | None = None  # set when that look has ended
     users: int = 0
     engine: Engine | None = None  # that has it under its name
@@ -75,7 +74,7 @@ class Adapters:
             yield None
             return
 
-        store = AdapterStore(deployment, engine.metadata.checkpoint, engine.options, engine.metadata.layout)
+        store = AdapterStore(deployment, engine.metadata, engine.options)
         async with aside():
             await self._wait_for_a_look(name, store)
         adapter = self._known.pop(name, None) or self._begin(name, store)
@@ -149,7 +148,7 @@ class Adapters:
         adapter.is_fetched.set()
 
     async def _copy(self, adapter: Adapter, store: AdapterStore, source: Source) -> None:
-        adapter.warning = await self._in_thread(adapter, store, store.check, adapter.name, source)
+        await self._in_thread(adapter, store, store.check, adapter.name, source)
         needed_bytes = 2 * await self._in_thread(adapter, store, size_bytes, source)  # it may need a renamed copy
         self._arriving_bytes += needed_bytes
         try:
@@ -157,7 +156,7 @@ class Adapters:
             adapter.path = await self._in_thread(adapter, store, store.fetch, adapter.name, source, adapter.folder)
         finally:
             self._arriving_bytes -= needed_bytes
-        log.info("Fetched the adapter %r. %s", adapter.name, adapter.warning or "")
+        log.info("Fetched the adapter %r.", adapter.name)
 
     async def _wait_for_a_look(self, name: str, store: AdapterStore) -> None:
         adapter = self._known.get(name)

@@ -9,31 +9,33 @@ import shutil
 import stat
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import Options
 from vllm_worker.config.references import Reference
 from vllm_worker.config.values import parse_list
 from vllm_worker.failures import Code, Failure, Fault, quoted
-from vllm_worker.model.adapter_weights import CONFIG, WEIGHTS, Layout, made_ready
-from vllm_worker.model.adapters import lora_rank, misfit, other_base, unsupported_feature
-from vllm_worker.model.checkpoint import Checkpoint
+from vllm_worker.model.adapter_weights import CONFIG, WEIGHTS, made_ready
+from vllm_worker.model.adapters import MERGE
 from vllm_worker.model.download import Downloader
 from vllm_worker.model.locate import WRONG_PATH_ERRORS, Located
-from vllm_worker.model.source import Folder, Source, read_json
-from vllm_worker.model.weights import read_tensors
+from vllm_worker.model.parts import Metadata, refusal_of_an_adapter
+from vllm_worker.model.source import Folder, Source
+
+if TYPE_CHECKING:
+    from vllm_worker.model.hub import Repo
 
 _NAME = re.compile(r"(?P<path>\w[\w.-]*(/\w[\w.-]*){0,4})([:@](?P<revision>\w[\w.-]*))?", re.ASCII)
 _LONGEST_NAME = 300
+_OF_ITS_FORMAT = ("tokenizer_config.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True)
 class AdapterStore:
     deployment: Deployment
-    checkpoint: Checkpoint
+    metadata: Metadata
     options: Options
-    layout: Layout | None
 
     def find(self, name: str) -> Source | None:
         """Returns None if no source has it. Blocks, and raises Failure or OSError."""
@@ -66,9 +68,9 @@ class AdapterStore:
                 shutil.copyfile(source.path / file, copy / file)
         else:
             downloader = Downloader([folder], self.deployment.settings.vllm_startup_timeout)
-            copy = downloader.folder_of(Located(source, [WEIGHTS]))
+            copy = downloader.folder_of(Located(_only(source, (CONFIG, WEIGHTS)), [WEIGHTS]))
         try:
-            return made_ready(copy, folder / "renamed", self.layout, self.options)
+            return made_ready(copy, folder / "renamed", self.metadata.layout, self.options)
         except ValueError as reason:
             raise unusable(name, str(reason)) from None
 
@@ -86,29 +88,20 @@ class AdapterStore:
             raise
         if repo.repo_id.lower().partition("/")[0] != path.partition("/")[0]:  # it has moved to another owner
             return None
-        return cast(
-            Source,
-            replace(repo, sizes={name: size for name, size in repo.sizes.items() if name in (CONFIG, WEIGHTS)}),
-        )
+        return repo
 
-    def check(self, name: str, source: Source) -> str | None:
-        """Reads no weights. Raises Failure, or may return a warning."""
+    def check(self, name: str, source: Source) -> None:
+        """Reads no weights. Raises Failure."""
         if not source.files >= {CONFIG, WEIGHTS}:
             raise unusable(name, f"it needs {CONFIG} and {WEIGHTS}, as only safetensors are loaded")
-        config = read_json(source, CONFIG)
-        most_rank = self.options.get("max_lora_rank", 0)
-        reason = unsupported_feature(config)
-        if lora_rank(config) > most_rank:
-            reason = reason or f"its rank is {lora_rank(config)}, and MAX_LORA_RANK is {most_rank}"
-        tensors = {} if reason else {tensor.name: tensor.shape for tensor in read_tensors(source, [WEIGHTS])}
-        reason = reason or misfit(tensors, self.checkpoint.shape, most_rank)
-        if reason:
-            raise unusable(name, reason)
+        refusal = refusal_of_an_adapter(source, self.deployment, self.metadata, self.options.get("max_lora_rank", 0))
+        if refusal:
+            raise unusable(name, *refusal)
 
-        model = self.deployment.model
-        # The name of a folder says nothing about the model in it.
-        base = other_base(config, [] if model.is_path else [model.name, *self.deployment.served_names])
-        return base and f"The adapter {quoted(name)} fits this model, but {base}."
+
+def _only(source: Source, names: tuple[str, ...]) -> Source:
+    repo = cast("Repo", source)
+    return replace(repo, sizes={name: repo.sizes[name] for name in names})
 
 
 def _parts_of(name: str) -> re.Match[str] | None:
@@ -145,8 +138,8 @@ def size_bytes(source: Source) -> int:
 
 def _in_folder(root: Path, name: str) -> Folder | None:
     """A link that leads out of the source is not followed."""
-    present = {file for file in (CONFIG, WEIGHTS) if _is_file(root / name / file)}
-    if not present:
+    present = {file for file in (CONFIG, WEIGHTS, *_OF_ITS_FORMAT) if _is_file(root / name / file)}
+    if present.isdisjoint((CONFIG, WEIGHTS)):
         return None
     if not all((root / name / file).resolve().is_relative_to(root.resolve()) for file in present):
         return None
@@ -163,8 +156,9 @@ def _is_file(path: Path) -> bool:
         raise
 
 
-def unusable(name: str, reason: str) -> Failure:
-    fix = "Name a LoRA adapter of this endpoint's model, or merge this one into its model."
+def unusable(
+    name: str, reason: str, fix: str = f"Name a LoRA adapter of this endpoint's model. Or: {MERGE}"
+) -> Failure:
     return Failure(Code.INVALID_REQUEST, f"The adapter {quoted(name)} cannot be served: {reason}.", fix, param="model")
 
 

@@ -7,9 +7,9 @@ from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
+from vllm_worker.config.baked import write_baked
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import Schema, shipped_schema
-from vllm_worker.config.sources import write_baked
 from vllm_worker.engine.installation import Installation
 from vllm_worker.failures import Failure, invalid_request
 from vllm_worker.fit.advice import failure_on_any_card

@@ -1,16 +1,14 @@
 """`vllm-worker diagnose`. Exits with 1 if the log shows no known cause."""
 
-import json
 import sys
 from argparse import Namespace
 from pathlib import Path
 
-from vllm_worker.config.values import decode_text
+from vllm_worker.commands.screen import say, say_json
 from vllm_worker.endpoint import live
 from vllm_worker.endpoint.api import RunPodApi
 from vllm_worker.endpoint.workers import cause_in, first_cause, of_this_release, paused
 from vllm_worker.failures import Failure, invalid_request
-from vllm_worker.logs import redact
 
 
 def run(args: Namespace) -> int:
@@ -20,9 +18,9 @@ def run(args: Namespace) -> int:
     else:
         failure, unknown = _diagnose_endpoint(args.endpoint)
     if args.json:
-        print(redact(json.dumps(failure.to_dict() if failure else {"code": None, "message": unknown}, indent=2)))
+        say_json(failure.to_dict() if failure else {"code": None, "message": unknown})
     else:
-        print(redact(failure.to_text() if failure else unknown))
+        say(failure.to_text() if failure else unknown)
     return int(failure is None)
 
 
@@ -32,7 +30,8 @@ def _read(file: str) -> str:
     except OSError as error:
         fix = "Name a log file, or - for standard input."
         raise invalid_request(f"Cannot read {file}: {error.strerror}.", fix) from None
-    return decode_text(content).replace("\0", "").replace("\N{NO-BREAK SPACE}", " ")
+    text = content.decode(errors="replace")  # a log is often cut in the middle of a character
+    return text.replace("\0", "").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _diagnose_endpoint(typed: str) -> tuple[Failure | None, str]:

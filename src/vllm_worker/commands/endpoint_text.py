@@ -1,12 +1,10 @@
-"""An endpoint's settings in the words of RunPod's console: whole, or old against new. Secrets are never shown."""
-
-from collections.abc import Collection
+"""An endpoint's settings in the words of RunPod's console: whole, or old against new. Only safe values are shown."""
 
 from rich.table import Table
 
 from vllm_worker.commands.screen import labelled
 from vllm_worker.endpoint.settings import ITS_OWN_MODEL, Endpoint
-from vllm_worker.endpoint.variables import masked
+from vllm_worker.endpoint.shown import EXTRA_ARGS, masked
 from vllm_worker.logs import redact
 
 _LONGEST_VALUE = 400  # a chat template can take pages
@@ -23,7 +21,7 @@ def in_the_consoles_words(endpoint: Endpoint) -> dict[str, str]:
     return {
         "Image": endpoint.image,
         "Registry credential": endpoint.registry,
-        "Start command": _shown("args", endpoint.start_command),
+        "Start command": _shown(EXTRA_ARGS, endpoint.start_command),
         "Endpoint type": "Queue" if endpoint.is_queue else "Load balancer",
         "GPUs per worker": f"{endpoint.gpus} of {', '.join(endpoint.pools)}",
         "GPU types to untick": ", ".join(endpoint.excluded_cards),
@@ -42,17 +40,17 @@ def in_the_consoles_words(endpoint: Endpoint) -> dict[str, str]:
     }
 
 
-def settings_table(endpoint: Endpoint, from_the_shell: Collection[str] = (), *, is_brief: bool = False) -> Table:
+def settings_table(endpoint: Endpoint, *, is_brief: bool = False) -> Table:
     """A brief one leaves out what the console has by default."""
     rows = in_the_consoles_words(endpoint)
     if is_brief:
         usual = in_the_consoles_words(Endpoint())
         rows |= {label: "" for label in ("Endpoint type", "Scaling", "FlashBoot") if rows[label] == usual[label]}
-    variables = [_variable(name, text, name in from_the_shell) for name, text in endpoint.env.items()]
+    variables = [_variable(name, text) for name, text in endpoint.env.items()]
     return labelled(rows | {"Variables": "\n".join(variables)}, indent="  ")
 
 
-def difference(old: Endpoint, new: Endpoint, from_the_shell: Collection[str] = ()) -> list[str]:
+def difference(old: Endpoint, new: Endpoint) -> list[str]:
     """Returns a line with - for each old value and one with + for each new one, as a diff has them."""
     lines = []
     before = in_the_consoles_words(old)
@@ -63,14 +61,14 @@ def difference(old: Endpoint, new: Endpoint, from_the_shell: Collection[str] = (
         if old.env.get(name) == new.env.get(name):
             continue
         if name in old.env:
-            lines.append(f"- {_variable(name, old.env[name], is_the_shells=False)}")
+            lines.append(f"- {_variable(name, old.env[name])}")
         if name in new.env:
-            lines.append(f"+ {_variable(name, new.env[name], name in from_the_shell)}")
+            lines.append(f"+ {_variable(name, new.env[name])}")
     return lines
 
 
-def _variable(name: str, text: str, is_the_shells: bool) -> str:
-    return f"{name}={_shown(name, text)}{'  (from your shell)' if is_the_shells else ''}"
+def _variable(name: str, text: str) -> str:
+    return f"{name if name.isprintable() else repr(name)}={_shown(name, text)}"
 
 
 def _shown(name: str, text: str) -> str:

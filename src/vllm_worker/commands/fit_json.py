@@ -55,6 +55,7 @@ def _offer(offer: Offer) -> Json:
         "gpus": offer.count,
         "workers": offer.workers,
         "usd_per_hour": offer.usd_per_hour,
+        "usd_per_month_for_nobody_to_wait": offer.usd_for_nobody_to_wait and round(offer.usd_for_nobody_to_wait, 2),
         "serves_load": offer.serves,
         "requests_held": offer.requests_held,
         "speed": _speed(offer),

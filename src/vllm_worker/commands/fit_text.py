@@ -34,7 +34,7 @@ def lines(answer: Answer, endpoint: Endpoint | None, *, is_verbose: bool) -> Ite
     if is_verbose and not best.plan.failure:
         yield from _reasons(answer)
     if endpoint:
-        yield "\nIn RunPod's console, or by `vllm-worker deploy` with the same flags:"
+        yield "\nIn RunPod's console, or by `vllm-worker deploy`:"
         yield settings_table(endpoint, is_brief=not is_verbose)
 
     alternatives = list(_alternatives(answer))
@@ -64,6 +64,7 @@ def _headline(answer: Answer) -> Iterator[str]:
     else:
         yield f"{planner.nothing_serves} The nearest is {offer_text.summary(offer)}"
     yield from offer_text.wait_lines(offer, is_queue=planner.model.deployment.settings.worker_mode == "queue")
+    yield from filter(None, [offer_text.no_wait_line(offer)])
     yield from offer_text.rate_lines(offer)
     yield from offer_text.shortfalls(offer)
     if offer.serves and not offer.is_good:

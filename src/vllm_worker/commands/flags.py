@@ -1,4 +1,4 @@
-"""From the flags that `fit` and `deploy` share, and from the shell, to typed requests."""
+"""From the flags that `fit` and `deploy` share to typed requests."""
 
 import os
 import re
@@ -12,9 +12,9 @@ from vllm_worker.cost.request import Demand, GpuRequest, PlanRequest
 from vllm_worker.endpoint.account import todays_market
 from vllm_worker.endpoint.request import Changes
 from vllm_worker.endpoint.settings import image_reference
-from vllm_worker.endpoint.variables import Variables, holds_secret, spelled, with_local_files
+from vllm_worker.endpoint.variables import Variables, is_reference, spelled, with_local_files
 from vllm_worker.failures import invalid_request
-from vllm_worker.logs import keep_secret
+from vllm_worker.logs import is_secret_name, keep_secret
 
 
 def plan_request(args: Namespace) -> PlanRequest:
@@ -49,7 +49,7 @@ def changes(args: Namespace) -> Changes:
         volume=_id_or_none(args.volume),
         registry=_id_or_none(args.registry),
         cached_model=args.cached_model,
-        env=with_local_files(_variables(args.env)),
+        env=with_local_files(_variables(args.env) | _model(args)),
         unset=tuple(spelled(unquote(name)) for name in args.unset),
     )
 
@@ -65,24 +65,30 @@ def _variables(pairs: list[str]) -> Variables:
     variables = {}
     for pair in pairs:
         name, equals, value = (part.strip() for part in pair.partition("="))
-        if not (equals and re.fullmatch(r"[A-Za-z_]\w*", name)):
-            raise invalid_request("An --env is not NAME=VALUE.", "Write it as in --env MAX_MODEL_LEN=8192.")
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise invalid_request("An --env is not NAME=VALUE, or NAME.", "Write it as in --env MAX_MODEL_LEN=8192.")
+        if not equals:
+            value = _from_the_shell(name)
         if name == "RUNPOD_INIT_TIMEOUT" and not unquote(value).isdecimal():
             raise invalid_request("RUNPOD_INIT_TIMEOUT is not a whole number.", "Give it in seconds.")
-        if holds_secret(name, value):
+        if is_secret_name(name) and not is_reference(value):
             keep_secret(value)
         variables[spelled(name)] = unquote(value)
     return variables
 
 
-def typed_settings(args: Namespace) -> Variables:
-    """Returns those of the command itself, which win over the shell's."""
+def _from_the_shell(name: str) -> str:
+    value = os.environ.get(name) or os.environ.get(spelled(name))
+    if value:
+        return value
+    is_a_name = name.isupper() or spelled(name) != name  # or else it may be a secret that has lost its NAME=
+    shown = name if is_a_name else "NAME"
+    raise invalid_request(f"--env {shown} has no value, and your shell has none.", f"Write --env {shown}=VALUE.")
+
+
+def _model(args: Namespace) -> Variables:
     model = unquote(args.model or "")
-    return _variables(args.env) | ({"MODEL_NAME": model} if model else {})
-
-
-def all_settings(args: Namespace) -> Variables:
-    return with_local_files(dict(os.environ) | typed_settings(args))
+    return {"MODEL_NAME": model} if model else {}
 
 
 def market(args: Namespace, image: str) -> Market:

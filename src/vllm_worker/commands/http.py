@@ -8,8 +8,10 @@ from vllm_worker.engine.spawner import Spawner
 
 def run(args: Namespace) -> int:
     os.environ["WORKER_MODE"] = "http"
+    if args.host:
+        os.environ["HTTP_HOST"] = args.host
     spawner = Spawner(os.environ)
 
     from vllm_worker.serving.ways_in import serve_http
 
-    serve_http(spawner, args.host, args.port)
+    serve_http(spawner, args.port)

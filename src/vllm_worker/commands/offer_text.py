@@ -71,6 +71,13 @@ def wait_lines(offer: Offer, *, is_queue: bool) -> Iterator[str]:
         yield "That is longer than --max-first-token-s. --min-workers 1 keeps a worker up."
 
 
+def no_wait_line(offer: Offer) -> str | None:
+    usd = offer.usd_for_nobody_to_wait
+    if not usd or (offer.scaling.active_workers or 0) >= offer.workers:
+        return None
+    return f"For nobody to wait: --min-workers {offer.workers}, from ${usd:,.0f} a month."
+
+
 def rate_lines(offer: Offer) -> Iterator[str]:
     """Of an embedder or a reranker."""
     if not offer.inputs_per_s:

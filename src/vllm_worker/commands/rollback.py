@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from vllm_worker.commands.releasing import Release, release
+from vllm_worker.commands.releasing import ask_and_release
 from vllm_worker.cost.market import Market
 from vllm_worker.endpoint import history, live
 from vllm_worker.endpoint.api import RunPodApi
@@ -16,7 +16,8 @@ def run(args: Namespace) -> int:
     request = DeployRequest(args.name, Changes(max_workers=args.max_workers))
     with RunPodApi() as api:
         found = live.existing(api, request.name)
-        earlier = with_changes(history.before(api.latest_release(found.id), found.described), request.changes)
+        releases = api.releases(found.id, history.RELEASES_READ)
+        earlier = with_changes(history.before(releases, found.described), request.changes)
         proposal = completed(Draft(earlier), request, found.endpoint, Market(), api)
         # If this one fails too, the release that was just given up is no better.
-        return release(api, found, proposal, Release(args.diff, args.yes, args.timeout, keeps_failed=True))
+        return ask_and_release(api, found, proposal, args, keeps_failed=True)

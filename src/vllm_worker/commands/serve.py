@@ -35,7 +35,7 @@ def run(args: Namespace) -> int:
             "On your own machine, run vllm-worker local, or pass --test_input JSON.",
         )
 
-    from vllm_worker.serving.delivery import read_test_input, run_one_job
+    from vllm_worker.serving.one_job import read_test_input, run_one_job
     from vllm_worker.serving.worker import run_worker
 
     job_input = read_test_input(_TEST_INPUT_FILE.read_bytes() if args.test_input is None else args.test_input)

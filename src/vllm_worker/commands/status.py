@@ -1,19 +1,17 @@
 """`vllm-worker status`. It wakes no worker, and exits with 1 if something is wrong with the endpoint."""
 
-import json
 from argparse import Namespace
 from collections.abc import Iterator
 
 from rich.console import RenderableType
 
 from vllm_worker.commands.endpoint_text import in_the_consoles_words
-from vllm_worker.commands.screen import labelled, show
+from vllm_worker.commands.screen import duration, labelled, say_json, show
 from vllm_worker.endpoint import live
 from vllm_worker.endpoint.api import RunPodApi
 from vllm_worker.endpoint.live import LiveEndpoint
 from vllm_worker.endpoint.settings import Json
-from vllm_worker.endpoint.status import BILLED_DAYS, Status, read_status
-from vllm_worker.logs import redact
+from vllm_worker.endpoint.status import BILLED_DAYS, LastDay, Status, read_status
 
 _SETTINGS_SHOWN = ("Image", "Start command", "GPUs per worker", "Network volume", "Global volume", "Cached model")
 _JOBS = {"inQueue": "waiting", "inProgress": "running", "completed": "completed", "failed": "failed"}
@@ -24,7 +22,7 @@ def run(args: Namespace) -> int:
         found = live.existing(api, args.name)
         status = read_status(api, found)
     if args.json:
-        print(redact(json.dumps(_as_json(found, status), indent=2)))
+        say_json(_as_json(found, status))
     else:
         show(_lines(found, status))
     return int(bool(status.problems))
@@ -45,6 +43,7 @@ def _as_json(found: LiveEndpoint, status: Status) -> Json:
         "workers": status.workers,
         "stale_workers": status.stale_workers,
         "jobs": status.jobs,
+        "last_24_hours": status.last_day and vars(status.last_day),
         f"usd_last_{BILLED_DAYS}_days": status.usd,
         "problems": [problem.to_dict() for problem in status.problems],
         "unread": status.unread,
@@ -62,6 +61,8 @@ def _lines(found: LiveEndpoint, status: Status) -> Iterator[RenderableType]:
     rows["Workers"] = _workers(status)
     if status.jobs is not None:
         rows["Jobs"] = ", ".join(f"{status.jobs.get(key, 0):,} {words}" for key, words in _JOBS.items())
+    if status.last_day:
+        rows |= _last_day(status.last_day)
     if status.usd is not None:
         rows["Spending"] = f"${status.usd:,.2f} in the last {BILLED_DAYS} days, by RunPod's bill"
 
@@ -80,6 +81,15 @@ def _release(release: Json | None) -> str:
     when = release["created_at"][:16].replace("T", " ")
     changed = ", ".join(field.removeprefix("template.") for field in release["changed"])
     return f"{release['version'] or 'One'} of {when} UTC{changed and f', which changed {changed}'}"
+
+
+def _last_day(day: LastDay) -> dict[str, str]:
+    rows = {"Last 24 hours": f"{day.requests:,} requests, {day.failed:,} failed; {day.cold_starts:,} cold starts"}
+    if day.requests:
+        rows["A request waits"] = f"{duration(day.mean_wait_s)} on average, {duration(day.longest_wait_s)} at most"
+    if day.cold_starts:
+        rows["A start takes"] = f"{duration(day.mean_start_s)} on average, {duration(day.longest_start_s)} at most"
+    return rows
 
 
 def _workers(status: Status) -> str:

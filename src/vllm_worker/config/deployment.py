@@ -1,25 +1,30 @@
 """Everything that the environment asks for, validated together."""
 
 import json
+import re
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from vllm_worker.config import front_end, start_command, vllm_variables, worker_vllm
+from vllm_worker.config.access import unresolved_secrets
+from vllm_worker.config.baked import contradictions, read_baked
+from vllm_worker.config.flag_reader import read_config_file, read_extra_args
 from vllm_worker.config.flags import AUTO, Options, is_reserved, parse_option
-from vllm_worker.config.references import Adapter, Reference, parse_adapters, parse_reference
+from vllm_worker.config.references import NamedAdapter, Reference, parse_adapters, parse_reference
 from vllm_worker.config.schema import Schema, shipped_schema
 from vllm_worker.config.settings import VARIABLES, Settings, bad_value, read_settings
-from vllm_worker.config.sources import read_baked, read_config_file, read_extra_args
 from vllm_worker.config.template import find_template, is_path, read_chat_template
 from vllm_worker.config.values import closest, parse_choice, parse_keys, parse_list, tidy, unquote, variable_name
-from vllm_worker.failures import Problem, invalid_config, quoted
+from vllm_worker.failures import Problem, invalid_config, quoted, since_0_5
 
 T = TypeVar("T")
 
 _READ_FIRST = ("ENGINE_PYTHON", "VLLM_CONFIG_FILE", "VLLM_EXTRA_ARGS", "BAKED_MODEL_DIR")
+_SOURCES_OF_FLAGS = ("VLLM_CONFIG_FILE", "VLLM_EXTRA_ARGS", "the start command")
 _SPECULATIVE_SHORTHANDS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 # Names that people try, and that look too little like the right ones for a guess.
 _OTHER_WORDS = {
@@ -29,27 +34,31 @@ _OTHER_WORDS = {
     **dict.fromkeys(("HUGGINGFACE_TOKEN", "HF_API_KEY", "HF_ACCESS_TOKEN"), "HF_TOKEN"),
     "TP_SIZE": "TENSOR_PARALLEL_SIZE",
 }
+# Without one of these, a worker would serve strangers, other weights or other prompts.
+_TOO_MUCH_TO_MISS = re.compile(r"API_KEY|\w+_REVISION|CUSTOM_CHAT_TEMPLATE|BASE_MODEL_NAME")
 _NO_DRAFT_MODEL = (None, "ngram", "[ngram]", "ngram_gpu", "suffix", "mtp", "extract_hidden_states")
 _ONLY_ON_THE_WORKER = ("examples/", "./examples/", "/vllm-workspace/", "/runpod-volume/", "template_")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Deployment:
     settings: Settings
     env: dict[str, str]  # tidied, under today's names
     model: Reference
+    base: Reference | None  # of an adapter in `model`, if a setting names it
     tokenizer: Reference | None
     draft: Reference | None
-    adapters: list[Adapter]
+    adapters: list[NamedAdapter]
     served_names: list[str]
     options: Options
     raw_arguments: list[str]
     notes: list[str]
-    reasoning_tokens: dict[str, list[str]] = field(default_factory=dict)  # of the parsers that it may get
+    reasoning_tokens: dict[str, list[str]]  # of the parsers that it may get
+    is_baked: bool
 
     @property
     def references(self) -> list[Reference]:
-        named = [self.model, self.tokenizer, self.draft, *(adapter.reference for adapter in self.adapters)]
+        named = [self.model, self.base, self.tokenizer, self.draft, *(adapter.reference for adapter in self.adapters)]
         return [reference for reference in named if reference]
 
 
@@ -70,9 +79,11 @@ def read_deployment(environ: Mapping[str, str], schema: Schema, *, baked: bool =
     reader.gather(environ, baked)
     settings, bad_settings = read_settings(reader.env)
     reader.problems += bad_settings
+    reader.judge_near_misses(settings)
     reader.notes += front_end.notes_on(reader.env, over_http=settings.worker_mode == "http")
     options = reader.options(settings)
     model = reader.model(settings)
+    base = reader.pinned("BASE_MODEL_NAME", "BASE_MODEL_REVISION")
     tokenizer = reader.pinned("TOKENIZER_NAME", "TOKENIZER_REVISION")
     if model and not tokenizer and reader.env.get("TOKENIZER_REVISION"):
         tokenizer = replace(model, revision=reader.env["TOKENIZER_REVISION"], variable="TOKENIZER_NAME")
@@ -81,17 +92,29 @@ def read_deployment(environ: Mapping[str, str], schema: Schema, *, baked: bool =
     if adapters or settings.lora_sources:
         options["enable_lora"] = True  # forms send false, and nobody names adapters to leave them unserved
     reader.check_vllms_variables()
-    reader.check_hub([model, tokenizer, draft])
+    reader.check_hub([model, base, tokenizer, draft])
     names = reader.parse("OPENAI_SERVED_MODEL_NAME_OVERRIDE", parse_list)
     if reader.problems or model is None:
         raise invalid_config(reader.problems)
     # What the user typed comes first; the bare repo id works too.
-    typed = dict.fromkeys([reader.env["MODEL_NAME"], model.name])
+    typed = dict.fromkeys([reader.env["MODEL_NAME"], model.label])
     asked = options.get("reasoning_parser")
-    tokens = {parser: needed for parser, needed in schema.reasoning_tokens.items() if asked in (parser, AUTO)}
-    names = names or list(typed)
     return Deployment(
-        settings, reader.env, model, tokenizer, draft, adapters, names, options, reader.raw, reader.notes, tokens
+        settings=settings,
+        env=reader.env,
+        model=model,
+        base=base,
+        tokenizer=tokenizer,
+        draft=draft,
+        adapters=adapters,
+        served_names=names or list(typed),
+        options=options,
+        raw_arguments=reader.raw,
+        notes=reader.notes,
+        reasoning_tokens={
+            parser: tokens for parser, tokens in schema.reasoning_tokens.items() if asked in (parser, AUTO)
+        },
+        is_baked=reader.is_baked,
     )
 
 
@@ -105,17 +128,20 @@ class _Reader:
         self.raw: list[str] = []
         self.notes: list[str] = []
         self.problems: list[Problem] = []
+        self.near_misses: dict[str, str] = {}  # the setting that each name seems to mean
+        self.is_baked = False
 
     def gather(self, environ: Mapping[str, str], baked: bool) -> None:
         """Later sources win: config file, variables, start command, extra arguments, baked model."""
         tidied = tidy(environ) | self._choices_of_none(environ)
         command = environ.get(start_command.VARIABLE, "")
+        self.problems += unresolved_secrets(tidied)
         tidied.pop(start_command.VARIABLE, None)
         if tidied.keys() >= {"API_KEY", "VLLM_API_KEY"}:
             self.api_keys += parse_keys(tidied["VLLM_API_KEY"])
         variables = self._modernize(tidied)
         first, _ = read_settings(variables)
-        self._note_near_misses(variables)
+        self._find_near_misses(variables)
         if first.vllm_config_file:
             self._add_flags(*read_config_file(first.vllm_config_file, self.schema), "VLLM_CONFIG_FILE")
         self.env |= variables
@@ -128,11 +154,15 @@ class _Reader:
             self._add_flags(from_args, problems, "VLLM_EXTRA_ARGS")
         if self.api_keys:  # the keys of every source work, so that adding one locks no caller out
             self.env["API_KEY"] = json.dumps([*parse_keys(self.env.get("API_KEY", "")), *self.api_keys])
-        fixed = read_baked(first.baked_model_dir) if baked else {}
+        if baked:
+            self._add_baked(first.baked_model_dir)
+
+    def _add_baked(self, baked_dir: Path) -> None:
+        fixed = read_baked(baked_dir)
         if fixed:
-            self.notes.append(f"Serving the model baked into the image, {quoted(fixed.get('MODEL_NAME'), 200)}.")
-            if self.env.get("MODEL_NAME") != fixed.get("MODEL_NAME"):
-                self.env.pop("MODEL_REVISION", None)  # the pin of another model
+            self.is_baked = True
+            self.problems += contradictions(self.env, fixed, baked_dir)
+            self.env.pop("MODEL_REVISION", None)  # it can only be another name of the baked one
             self.env |= fixed
 
     def _choices_of_none(self, environ: Mapping[str, str]) -> dict[str, str]:
@@ -171,8 +201,6 @@ class _Reader:
     def _add_flags(self, variables: dict[str, str], problems: list[Problem], source: str) -> None:
         self.problems += problems
         keys = parse_keys(variables.get("API_KEY", ""))
-        if "API_KEY" in variables and not keys:
-            self.notes.append(f"The api-key in {source} is empty. Unless API_KEY is set, anyone can call HTTP mode.")
         self.api_keys += keys
         owned = [name for name in variables if name in ("HOST", "PORT", "CONFIG")]
         if owned:
@@ -191,13 +219,22 @@ class _Reader:
     def _known(self) -> set[str]:
         return {name.upper() for name in self.schema.flags if not is_reserved(name)} | VARIABLES
 
-    def _note_near_misses(self, env: Mapping[str, str]) -> None:
+    def _find_near_misses(self, env: Mapping[str, str]) -> None:
         known = self._known()
         for name in sorted(env.keys() - known):
             bare = name.removeprefix("VLLM_")
             guess = bare if bare in known - {"PORT"} else _OTHER_WORDS.get(name) or closest(name, known, cutoff=0.87)
             if guess and not is_reserved(name.lower()):
-                self.notes.append(f"{quoted(name)} is not a setting. Did you mean {guess}?")
+                self.near_misses[name] = worker_vllm.FALLBACKS.get(guess, guess)
+
+    def judge_near_misses(self, settings: Settings) -> None:
+        for name, meant in self.near_misses.items():
+            message = f"{quoted(name)} is not a setting. Did you mean {meant}?"
+            has_no_effect = meant == "API_KEY" and settings.worker_mode != "http"
+            if _TOO_MUCH_TO_MISS.fullmatch(meant) and meant not in self.env and not has_no_effect:
+                self.problems.append(Problem(name, message, since_0_5(f"Rename it to {meant}, or remove it.")))
+            else:
+                self.notes.append(message)
 
     def parse(self, variable: str, parse: Callable[[str], T]) -> T | None:
         if variable not in self.env:
@@ -239,6 +276,9 @@ class _Reader:
         for flag_name, key in _SPECULATIVE_SHORTHANDS.items():
             if flag_name in options:
                 options["speculative_config"] = options.get("speculative_config", {}) | {key: options.pop(flag_name)}
+        if not settings.enable_thinking:  # templates have one name or the other for it
+            switches = {"enable_thinking": False, "thinking": False}
+            options["default_chat_template_kwargs"] = switches | options.get("default_chat_template_kwargs", {})
         if settings.custom_chat_template:
             options |= self._chat_template(settings.custom_chat_template)
         return options
@@ -261,9 +301,12 @@ class _Reader:
 
     def model(self, settings: Settings) -> Reference | None:
         if settings.model_name is None:
-            hints = "".join(f" {note}" for note in self.notes if "Did you mean MODEL_NAME" in note)
+            typed = [name for name, meant in self.near_misses.items() if meant == "MODEL_NAME"]
+            hints = "".join(f" {quoted(name)} is not a setting. Did you mean MODEL_NAME?" for name in typed)
             fix = "Set MODEL_NAME to a Hugging Face repo id, such as Qwen/Qwen3-8B, or to a folder."
-            self.problems.insert(0, Problem("MODEL_NAME", f"MODEL_NAME is not set.{hints}", fix))
+            may_name_it = any(problem.variable in _SOURCES_OF_FLAGS for problem in self.problems)
+            if not may_name_it:
+                self.problems.insert(0, Problem("MODEL_NAME", f"MODEL_NAME is not set.{hints}", fix))
         model = self.pinned("MODEL_NAME", "MODEL_REVISION")
         return model and replace(model, gguf_file=settings.gguf_file or model.gguf_file)
 

@@ -2,7 +2,9 @@
 
 import re
 
-from vllm_worker.config.values import parse_choice, unquote
+from vllm_worker.config.values import closest, parse_choice, unquote
+from vllm_worker.failures import quoted
+from vllm_worker.logs import warn_once
 
 # In the order in which they are installed. A later one wraps an earlier one.
 FEATURES = (
@@ -40,7 +42,11 @@ def parse_features(text: str) -> tuple[str, ...]:
 
 
 def _feature_named(word: str) -> str:
+    """A name that is like none of today's may be of another version's feature, and must not stop an endpoint."""
     try:
         return parse_choice(word, FEATURES)
     except ValueError as names:
-        raise ValueError(f"all, none, or names between commas, each {names}") from None
+        if closest(word.lstrip("-"), (*FEATURES, "all", "none")) or not re.fullmatch(r"-?[a-z][a-z_-]+", word):
+            raise ValueError(f"all, none, or names between commas, each {names}") from None
+    warn_once(word, f"This version has no feature {quoted(word.lstrip('-'))}, so ENGINE_FEATURES passes over it.")
+    return word

@@ -125,11 +125,20 @@ def _words(name: str, flag: Flag, value: Any) -> list[str]:
         case "bool":
             return [f"--{dashed}" if value else f"--no-{dashed}"]
         case "list":
-            return [f"--{dashed}", *value] if value else []
+            return [f"--{dashed}", *map(as_value, value)] if value else []
         case "repeated":
             return [f"--{dashed}={item}" for item in value]
         case _:  # joined by "=", so that a value is never taken for a flag
             return [f"--{dashed}={json.dumps(value) if isinstance(value, dict) else value}"]
+
+
+def as_value(item: str) -> str:
+    """An item of a list cannot be joined to its flag. So a space keeps it from being one, until `from_values`."""
+    return f" {item}" if item.startswith("-") else item
+
+
+def from_values(items: list[Any]) -> list[Any]:
+    return [item[1:] if isinstance(item, str) and item.startswith(" -") else item for item in items]
 
 
 def as_variables(options: Mapping[str, Any]) -> str:

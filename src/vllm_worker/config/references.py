@@ -11,12 +11,14 @@ from vllm_worker.config.values import parse_json, parse_list
 _HUB_URL = re.compile(r"(https?://[^/]+/|hf://|[\w.-]+\.co/(?=[^/]+/.))(models/)?", re.IGNORECASE)
 _OBJECT_STORE = re.compile(r"(s3|gs|az)://", re.IGNORECASE)
 _REPO = re.compile(
-    r"(?P<repo>\w[\w.-]{0,95}(?:/\w[\w.-]{0,95})?)"
-    r"(?:/(?:tree|commit)/(?P<tree>[^:]+?)|/(?:blob|resolve)/(?P<blob>[^/]+)/(?P<page>.+)|/(?P<file>.+\.gguf))?"
-    r"/?(?:[:@](?P<suffix>[\w./-]+))?",
-    re.ASCII,
+    r"(?P<repo>\w[\w.-]{0,95}(?:/\w[\w.-]{0,95})?)(?P<path>/[^:@]*)?(?:[:@](?P<suffix>[\w./-]+))?", re.ASCII
 )
-_GGUF_QUANT = re.compile(r"(UD-)?(I?Q\d(_\w+)+|B?F(16|32))|.*\.gguf", re.IGNORECASE)
+# In the URL of a page, the slashes of a branch's name are encoded, but for those of a pull request.
+_PAGE = re.compile(r"/(?P<kind>tree|commit|blob|resolve)/(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)(?P<path>/.*)?")
+_PATH = re.compile(r"(/\w[\w.+=, -]*)*/?")
+_GGUF_QUANT = re.compile(r"(UD-)?I?Q\d(_\w+)+|.*\.gguf", re.IGNORECASE)
+_PRECISION = re.compile(r"B?F(16|32)", re.IGNORECASE)  # of a GGUF file, or the name of a branch
+_EXPECTED = "a repo id such as org/name, a folder of it, its URL, or an absolute path"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Reference:
     is_path: bool = False
     revision: str | None = None
     gguf_file: str | None = None
+    folder: str = ""  # of the repo
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}/{self.folder}" if self.folder else self.name
 
     @property
     def in_object_store(self) -> bool:
@@ -38,7 +45,7 @@ def is_only_on_a_volume(path: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Adapter:
+class NamedAdapter:
     name: str
     reference: Reference
     extra: dict[str, Any]  # further keys, for vLLM
@@ -51,19 +58,35 @@ def parse_reference(text: str, variable: str) -> Reference:
         return Reference(text, variable, is_path=True)
     url = _HUB_URL.match(text)
     if url:
-        text = url_unquote(re.split(r"[?#]", text[url.end() :])[0])
+        text = re.split(r"[?#]", text[url.end() :])[0]
     match = _REPO.fullmatch(text)
-    if not match or ".." in text or "--" in match["repo"]:
-        raise ValueError("a repo id such as org/name, its URL, or an absolute path")
-    file = next((name for name in (match["file"], match["page"]) if name and name.endswith(".gguf")), None)
-    revision = match["tree"] or match["blob"]
-    suffix = match["suffix"]
-    if suffix and "gguf" in text.lower() and _GGUF_QUANT.fullmatch(suffix):
+    if not match or ".." in url_unquote(text) or "--" in match["repo"]:
+        raise ValueError(_EXPECTED)
+
+    revision, folder, file = _place_in_a_repo(match["path"] or "")
+    suffix = match["suffix"] or ""
+    if _GGUF_QUANT.fullmatch(suffix) or (_PRECISION.fullmatch(suffix) and "gguf" in text.lower()):
         file = suffix
     elif suffix:
         revision = suffix
     # The Hub puts "main" into the URL of every page, so there it is no pin.
-    return Reference(match["repo"], variable, revision=None if revision == "main" else revision, gguf_file=file)
+    return Reference(
+        match["repo"], variable, revision=None if revision == "main" else revision, gguf_file=file, folder=folder
+    )
+
+
+def _place_in_a_repo(path: str) -> tuple[str | None, str, str | None]:
+    """Returns the revision, the folder and the GGUF file that follow a repo's id."""
+    page = _PAGE.fullmatch(path)
+    revision = url_unquote(page["revision"]) if page else None
+    path = url_unquote(page["path"] or "" if page else path)
+    if path.endswith(".gguf"):
+        return revision, "", path.lstrip("/")
+    if page and page["kind"] in ("blob", "resolve"):
+        path = path.rpartition("/")[0]
+    if not _PATH.fullmatch(path):
+        raise ValueError(_EXPECTED)
+    return revision, path.strip("/"), None
 
 
 def _exists(text: str) -> bool:
@@ -73,7 +96,7 @@ def _exists(text: str) -> bool:
         return False
 
 
-def parse_adapters(text: str) -> list[Adapter]:
+def parse_adapters(text: str) -> list[NamedAdapter]:
     """Reads one JSON object, an array of them, or name=path pairs."""
     if text.startswith("{"):
         items = parse_json(f"[{text}]")
@@ -87,7 +110,7 @@ def parse_adapters(text: str) -> list[Adapter]:
     return adapters
 
 
-def _adapter(item: Any) -> Adapter:
+def _adapter(item: Any) -> NamedAdapter:
     if isinstance(item, str) and item.startswith("{"):
         item = parse_json(item)
     elif isinstance(item, str):
@@ -95,4 +118,4 @@ def _adapter(item: Any) -> Adapter:
     if not isinstance(item, dict) or not all(item.get(key) and isinstance(item[key], str) for key in ("name", "path")):
         raise ValueError('name=repo pairs, or JSON such as [{"name": "sql", "path": "org/adapter"}]')
     extra = {key: value for key, value in item.items() if key not in ("name", "path")}
-    return Adapter(item["name"].strip(), parse_reference(item["path"].strip(), "LORA_MODULES"), extra)
+    return NamedAdapter(item["name"].strip(), parse_reference(item["path"].strip(), "LORA_MODULES"), extra)

@@ -3,10 +3,11 @@
 import functools
 import json
 import math
-import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
+
+from packaging.version import InvalidVersion, Version
 
 from vllm_worker.config import images
 
@@ -97,10 +98,12 @@ def parse_schema(text: str) -> Schema:
 
 def _release_of(version: str) -> tuple[float, ...]:
     """A build from source with no tag in reach calls itself dev, or 0.1.devN. It counts as newer than any release."""
-    numbers = re.match(r"v?(\d+)\.(\d+)", version)
-    if numbers is None or re.match(r"0\.[01]\.(\d+\.)?dev", version):
+    try:
+        parsed = Version(version)
+    except InvalidVersion:
         return (math.inf,)
-    return int(numbers[1]), int(numbers[2])
+    has_no_tag = parsed.is_devrelease and parsed.release < (0, 2)
+    return (math.inf,) if has_no_tag else (parsed.major, parsed.minor)
 
 
 def _flags(dump: dict[str, Any]) -> dict[str, Flag]:
@@ -122,7 +125,8 @@ _FLAGS_WE_USE: dict[FlagKind, str] = {
     "decode_context_parallel_size prefill_context_parallel_size offload_group_size offload_num_in_group "
     "offload_prefetch_step max_cpu_loras max_cudagraph_capture_size",
     "float": "gpu_memory_utilization cpu_offload_gb mm_processor_cache_gb",
-    "json": "hf_overrides speculative_config limit_mm_per_prompt structured_outputs_config",
+    "json": "hf_overrides speculative_config limit_mm_per_prompt structured_outputs_config "
+    "default_chat_template_kwargs override_generation_config",
     "list": "served_model_name lora_modules allowed_media_domains api_key",
     "text": "model revision tokenizer tokenizer_revision dtype kv_cache_dtype quantization load_format config_format "
     "tokenizer_mode download_dir chat_template tool_call_parser reasoning_parser runner convert hf_config_path uds "

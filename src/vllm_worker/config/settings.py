@@ -8,6 +8,7 @@ from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_va
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from vllm_worker.config.features import parse_features
+from vllm_worker.config.secrets import has_a_credential, may_hold_a_secret
 from vllm_worker.config.values import parse_bool, parse_choice, parse_float, parse_int, parse_keys
 from vllm_worker.failures import Problem, quoted
 
@@ -20,10 +21,17 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(frozen=True, extra="ignore", protected_namespaces=())
 
     model_name: str | None = _setting(
-        None, "A Hugging Face repo id or URL, with an optional :revision, or a folder on the worker."
+        None, "A model or a LoRA adapter: a Hugging Face repo, a folder of one, its URL, or a folder on the worker."
     )
     hf_token: SecretStr | None = _setting(None, "A Hugging Face token, for gated and private models.")
     model_revision: str | None = _setting(None, "The branch, tag or commit to serve.")
+    base_model_name: str | None = _setting(
+        None, "The base of the adapter in MODEL_NAME, if its own files name none that can be had, or another is wanted."
+    )
+    base_model_revision: str | None = _setting(None, "The branch, tag or commit of that adapter's base.")
+    enable_thinking: bool = _setting(
+        True, "false has a model that can think answer at once, unless a request asks otherwise."
+    )
     tokenizer_name: str | None = _setting(None, "A repo id or folder whose tokenizer replaces the model's own.")
     gguf_file: str | None = _setting(None, "Which GGUF file to serve: its name, or its quant such as Q4_K_M.")
     openai_served_model_name_override: str | None = _setting(
@@ -71,6 +79,15 @@ class Settings(BaseSettings):
     plain_stream_format: Literal["objects", "sse"] = _setting(
         "objects", "Whether prompt and messages jobs stream as JSON objects or as SSE text."
     )
+    allow_embedding_token_ids: bool = _setting(
+        False, "The token ids that are sent to /v1/embeddings are this model's own, and not OpenAI's."
+    )
+    truncate_long_inputs: bool = _setting(
+        False, "Cut an input of an embedder, a reranker or a classifier to the context, rather than refuse its batch."
+    )
+    ignored_request_fields: str | None = _setting(
+        None, "Fields of a request, between commas, that are dropped though vLLM does not know them. * drops all such."
+    )
     request_timeout: float = _setting(3600, "Seconds after which a job fails as request_timeout.", gt=0)
 
     max_job_replays: int = _setting(
@@ -95,6 +112,7 @@ class Settings(BaseSettings):
     max_vocabulary_items: int = _setting(300_000, "Most entries of logit_bias and of allowed_token_ids.", ge=1)
     max_json_depth: int = _setting(100, "Most levels of nesting in a request.", ge=1, le=250)
     max_stop_characters: int = _setting(16_000, "Most characters of a request's stop strings or bad words.", ge=1)
+    vllm_max_stop_token_ids: int = _setting(128, "Most entries of stop_token_ids.", ge=1)
     max_schema_nodes: int = _setting(100_000, "Most entries of a request's JSON schemas or tools.", ge=1)
     max_grammar_characters: int = _setting(200_000, "Longest grammar or regular expression.", ge=1)
     max_grammar_ms_per_token: float = _setting(
@@ -105,6 +123,7 @@ class Settings(BaseSettings):
     )
     max_request_pixels: int = _setting(100_000_000, "Most pixels of all the images of one request.", ge=1)
     max_media_urls: int = _setting(256, "Most media URLs in one request.", ge=1)
+    max_media_clips: int = _setting(16, "Most audio and video clips in one request.", ge=1)
     max_media_bytes: int = _setting(64_000_000, "Most bytes fetched from the media URLs of one request.", ge=1)
     allow_private_media_urls: bool = _setting(False, "Fetch media from private and loopback addresses too.")
 
@@ -128,6 +147,9 @@ class Settings(BaseSettings):
     )
     api_key: SecretStr | None = _setting(
         None, "A key that callers of HTTP mode must present, or a JSON array of several."
+    )
+    allow_no_api_key: bool = _setting(
+        False, "Serve HTTP with no key on an address that is not loopback. A serverless worker needs neither."
     )
 
     log_format: Literal["text", "json"] = _setting("text", "json makes every line of the log one object.")
@@ -213,4 +235,6 @@ def _expectation(message: str) -> str:
 
 
 def bad_value(variable: str, value: object, expected: object) -> Problem:
-    return Problem(variable, f"{variable}={quoted(value)} is not valid.", f"Set {variable} to {expected}, or unset it.")
+    is_hidden = may_hold_a_secret(variable) or has_a_credential(str(value))
+    named = variable if is_hidden else f"{variable}={quoted(value)}"
+    return Problem(variable, f"{named} is not valid.", f"Set {variable} to {expected}, or unset it.")

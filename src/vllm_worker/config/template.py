@@ -5,10 +5,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from vllm_worker.config.values import decode_text
 from vllm_worker.failures import Problem, quoted
 
 IMAGE_WORKSPACE = Path("/vllm-workspace")  # where vLLM's image works, and keeps examples/
+_CODE_OR_NEW_LINE = re.compile(
+    r"""(?P<code>\{[{%](?:'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|[^'"])*?[%}]\}|\{#.*?#\})|\\n"""
+)
 
 
 def is_path(value: str) -> bool:
@@ -29,7 +31,10 @@ def read_chat_template(value: str, folders: Sequence[Path] = ()) -> tuple[str, l
     """`folders` hold the templates that vLLM ships."""
     if is_path(value):
         try:
-            text = decode_text((find_template(value, folders) or Path(value)).read_bytes())
+            text = (find_template(value, folders) or Path(value)).read_bytes().decode("utf-8-sig")
+        except UnicodeDecodeError:
+            message = f"The template {quoted(value)} is not text in UTF-8."
+            return value, [Problem("CUSTOM_CHAT_TEMPLATE", message, "Save it as UTF-8.")]
         except (OSError, ValueError):
             return value, [_problem(f"={quoted(value)} is neither Jinja text nor a file that can be read")]
         name = quoted(value)
@@ -38,7 +43,8 @@ def read_chat_template(value: str, folders: Sequence[Path] = ()) -> tuple[str, l
             return value, [_problem(f"={name} is a web page, not the raw file")]
         if is_path(value):
             return value, [_problem(f"={name} {'holds no Jinja' if value.strip() else 'is empty'}")]
-    value = _unwrapped(value)
+    else:
+        value = _with_new_lines(_unwrapped(value))
     return value, _compile(value)
 
 
@@ -51,6 +57,13 @@ def _unwrapped(text: str) -> str:
     except (ValueError, LookupError, TypeError, StopIteration, RecursionError):
         return text
     return template if isinstance(template, str) else ""
+
+
+def _with_new_lines(template: str) -> str:
+    """A form's field has one line, so people write \\n. Jinja reads that only between its braces."""
+    if "\n" in template:
+        return template
+    return _CODE_OR_NEW_LINE.sub(lambda found: found["code"] or "{{ '\\n' }}", template)
 
 
 def as_plain_jinja(template: str) -> str:
@@ -67,6 +80,8 @@ def _compile(template: str) -> list[Problem]:
         return [_problem(f" does not compile at line {error.lineno}: {str(error.message).rstrip('.')}")]
     except (SyntaxError, RecursionError):
         return [_problem(" does not compile")]
+    if "messages" not in template:
+        return [_problem(" never reads `messages`, so the model would not see the question")]
     return []
 
 

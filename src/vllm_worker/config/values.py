@@ -1,7 +1,6 @@
 """Values as people type them. Each parser raises ValueError with the words that follow "must be"."""
 
 import ast
-import codecs
 import difflib
 import json
 import math
@@ -18,12 +17,6 @@ _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on", "y", "t"), True) | dict.fro
 # vLLM's convention: 32k is 32,000 and 32K is 32,768.
 _MULTIPLIERS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30, "": 1}
 _NEGATIVE = re.compile(r"-*(no[-_]|di?s+able|skip)", re.IGNORECASE)
-
-
-def decode_text(content: bytes) -> str:
-    """PowerShell saves redirected output as UTF-16."""
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
 
 
 def unquote(text: str) -> str:
@@ -131,7 +124,3 @@ def closest(word: str, known: Iterable[str], cutoff: float = 0.75) -> str | None
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     match = closest(word, known)
     return f" (did you mean {match}?)" if match else ""
-
-
-def version_numbers(text: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in text.split(".") if part.isdecimal())

@@ -10,6 +10,7 @@ from vllm_worker.startup.kernel_orders import image_has_linear_attention
 Source = Literal["hub", "cached", "volume"]
 
 VOLUME_USD_PER_GB = 0.07  # a month
+ACTIVE_PRICE_SHARE = 0.6  # RunPod says up to 40% less, and an H100's is that
 FLASHBOOT_HITS = (0.26, 0.85)  # the least and the most that have been seen
 START_RANGE_FACTOR = 1.5
 DAY_S = 86_400
@@ -32,6 +33,7 @@ _LINEAR_ATTENTION_S = 180  # its kernels are built and tuned
 _TUNING_LINEAR_ATTENTION_S = 30  # where the image has them built
 _COMPILING_S = 45
 _LOADING_COMPILED_S = 13
+_DRIVERS_COMPILING_S = 88  # Qwen3-8B's engine took 140 s on sm_120, and 52 s on a 4090
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,12 @@ class Deployed:
     model_gb: float
     compiles: bool
     warm_up_s: float = _WARM_UP_S
+    has_slow_cards: bool = False
 
     def start_s(self, source: Source) -> float:
-        return start_s(self.model_gb, source, compiles=self.compiles, warm_up_s=self.warm_up_s)
+        usual_s = start_s(self.model_gb, source, compiles=self.compiles, warm_up_s=self.warm_up_s)
+        driver_compiles = self.has_slow_cards and source != "volume"
+        return usual_s + (_DRIVERS_COMPILING_S if driver_compiles else 0)
 
 
 @dataclass(frozen=True)
@@ -123,6 +128,11 @@ def shares(requests_per_s: float, kept_up_s: float, full_start_s: float, hits: f
     return (waking_s + up_s) / cycle_s, waiting_requests / (requests_per_s * cycle_s)
 
 
+def active_month_usd(usd_per_hour: float) -> float:
+    """Takes the price of a worker that is not active."""
+    return ACTIVE_PRICE_SHARE * usd_per_hour * MONTH_H
+
+
 def volume_gb(model_gb: float) -> int:
     return math.ceil(model_gb) + _VOLUME_BESIDE_THE_MODEL_GB
 
@@ -139,17 +149,17 @@ def month(traffic: Traffic, scaling: Scaling, deployed: Deployed) -> Month:
     busy_s = 3600 * traffic.hours_per_day
     has_nights = busy_s < DAY_S  # after each, a worker starts, however heavy the traffic
 
-    def usd(full_start_s: float, hits: float) -> float:
+    def usd(full_start_s: float, hits: float, active_price_share: float = ACTIVE_PRICE_SHARE) -> float:
         billed_share, _ = shares(requests_per_s, kept_up_s, full_start_s, hits)
         billed_s = billed_share * busy_s + (full_start_s + idle_s if has_nights else 0)
-        billed_workers = active_workers + sleeping_workers * min(1, billed_s / DAY_S)
+        billed_workers = active_price_share * active_workers + sleeping_workers * min(1, billed_s / DAY_S)
         return storage_usd + billed_workers * deployed.usd_per_hour * MONTH_H
 
     _, waiting_share = shares(requests_per_s, kept_up_s, usual_start_s, usual_hits)
     if has_nights:
         waiting_share = min(1, waiting_share + usual_start_s / busy_s)
     least_usd = usd(usual_start_s / START_RANGE_FACTOR, most_hits)
-    most_usd = usd(usual_start_s * START_RANGE_FACTOR, fewest_hits)
+    most_usd = usd(usual_start_s * START_RANGE_FACTOR, fewest_hits, active_price_share=1)
     return Month(
         usd=usd(usual_start_s, usual_hits),
         usd_range=(least_usd, most_usd),

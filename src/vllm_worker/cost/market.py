@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vllm_worker.cost.request import GpuRequest
 from vllm_worker.failures import Code, Failure
-from vllm_worker.fit.hardware import POOLS, PRICES_AS_OF, Card, Pool, find_pool
+from vllm_worker.fit.hardware import POOLS, PRICES_AS_OF, UNNAMED_POOLS, Card, Pool, find_pool
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Market:
         return allowed
 
     def pool_of(self, card_id: str) -> str | None:
-        for pool in (*self.pools, *POOLS):
+        for pool in (*self.pools, *POOLS, *UNNAMED_POOLS):
             if any(card.runpod_id == card_id for card in (*pool.cards, *pool.excluded)):
                 return pool.id
         return None
@@ -45,3 +45,8 @@ class Market:
     @property
     def _by_id(self) -> dict[str, Pool]:
         return {pool.id: pool for pool in (*POOLS, *self.pools)}
+
+
+def too_many_gpus(pool: Pool) -> Failure:
+    message = f"RunPod gives a worker of {pool.id} at most {pool.most_gpus} GPUs."
+    return Failure(Code.INVALID_CONFIG, message, "Ask for fewer, or for a pool of larger cards.")

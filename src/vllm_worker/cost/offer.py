@@ -148,7 +148,17 @@ class Offer:
             model_gb=self.case.metadata.stored_bytes / 1e9,
             compiles=choose_start(self.case, self.plan.options).compiles,
             warm_up_s=bill.warm_up_s(self.case),
+            has_slow_cards=self.pool_starts_slowly,
         )
+
+    @property
+    def pool_starts_slowly(self) -> bool:
+        return all(card.starts_slowly for card in self.pool.cards)
+
+    @property
+    def usd_for_nobody_to_wait(self) -> float | None:
+        """A month's, with all its workers active."""
+        return self.usd_per_hour and bill.active_month_usd(self.usd_per_hour)
 
     @property
     def start_s(self) -> float:

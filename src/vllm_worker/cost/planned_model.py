@@ -7,23 +7,26 @@ from dataclasses import dataclass, replace
 from vllm_worker.config import images
 from vllm_worker.config.deployment import Deployment, read_deployment, worker_settings
 from vllm_worker.config.flags import AUTO
-from vllm_worker.config.references import is_only_on_a_volume
+from vllm_worker.config.references import Reference, is_only_on_a_volume
 from vllm_worker.config.schema import Schema, image_schema
 from vllm_worker.engine.installation import Installation
 from vllm_worker.failures import Code, Failure
 from vllm_worker.fit.case import Case
 from vllm_worker.fit.hardware import Hardware
 from vllm_worker.model.checkpoint import Checkpoint
+from vllm_worker.model.locate import Located
 from vllm_worker.model.parts import Metadata, find_parts
-from vllm_worker.model.source import Folder, ObjectStore, Source
+from vllm_worker.model.source import ObjectStore
 from vllm_worker.units import GIB
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PlannedModel:
     deployment: Deployment
     metadata: Metadata
-    source: Source
+    named: Located  # what MODEL_NAME names
+    base: Located | None  # if that is an adapter
+    base_reference: Reference | None
     schema: Schema
     image: images.Image
     cuda: str  # the least that a host must have
@@ -34,7 +37,7 @@ class PlannedModel:
 
     @property
     def is_readable(self) -> bool:
-        return not isinstance(self.source, ObjectStore)
+        return not isinstance((self.base or self.named).source, ObjectStore)
 
     @property
     def is_on_the_hub(self) -> bool:
@@ -45,19 +48,12 @@ class PlannedModel:
         return self.metadata.stored_bytes / 1e9
 
     @property
-    def commit(self) -> str | None:
-        """The revision of the Hub's repo that was read."""
-        if not self.is_on_the_hub:
-            return None
-        if isinstance(self.source, Folder):
-            return self.source.path.name
-        return getattr(self.source, "commit", None)
-
-    @property
     def notes(self) -> list[str]:
         notes = [self.image_note] if self.image_note else []
         if self.is_readable and self.metadata.checkpoint.weights.guessed:
             notes.append("The weights' size is a guess from config.json; --checkpoint-gib states it.")
+        if self.base:
+            notes.append(f"{self.named.source.label} is an adapter, and is served on {self.base.source.label}.")
         for reference in self.deployment.references:
             if is_only_on_a_volume(reference.name):
                 notes.append(f"{reference.name} is not on this machine, so it is not checked.")
@@ -88,8 +84,17 @@ def read_model(variables: Mapping[str, str], image_name: str, checkpoint_gib: fl
         elif deployment.settings.fit_check == "enforce":
             fix = f"Pass --image {_retagged(image_name, needed)}. FIT_CHECK=warn tries this one all the same."
             raise Failure(Code.UNSUPPORTED_MODEL, image_note, fix)
-    cuda = cuda_for(image_name, image)
-    return PlannedModel(deployment, parts.metadata, parts.model.source, schema, image, cuda, image_note)
+    return PlannedModel(
+        deployment=deployment,
+        metadata=parts.metadata,
+        named=parts.tune or (parts.draft if parts.draft_leads else None) or parts.model,
+        base=parts.model if parts.tune else None,
+        base_reference=parts.base,
+        schema=schema,
+        image=image,
+        cuda=cuda_for(image_name, image),
+        image_note=image_note,
+    )
 
 
 def cuda_for(image_name: str, otherwise: images.Image = images.DEFAULT) -> str:

@@ -7,7 +7,7 @@ from functools import cached_property
 from vllm_worker.config.flags import AUTO, AUTO_CONTEXT, Options
 from vllm_worker.cost import ranking
 from vllm_worker.cost.bill import Traffic
-from vllm_worker.cost.market import Market
+from vllm_worker.cost.market import Market, too_many_gpus
 from vllm_worker.cost.offer import Offer, longest_request
 from vllm_worker.cost.planned_model import PlannedModel
 from vllm_worker.cost.request import PlanRequest
@@ -15,8 +15,8 @@ from vllm_worker.cost.speed import Load
 from vllm_worker.failures import Code, Failure, invalid_request
 from vllm_worker.fit.advice import advised_plan
 from vllm_worker.fit.case import Case, Parallel
-from vllm_worker.fit.choices import with_parsers
 from vllm_worker.fit.hardware import GPU_COUNTS, Pool
+from vllm_worker.fit.parser_choice import options_with_parsers
 from vllm_worker.fit.variants import task_of
 from vllm_worker.fit.verdict import make_plan
 
@@ -44,8 +44,8 @@ class Recommendation:
         if task_of(case) != "text":
             return {}
         lacking = [name for name in ("tool_call_parser", "reasoning_parser") if name not in case.options]
-        found = with_parsers(case.with_options(dict.fromkeys(lacking, AUTO))).options
-        options = {name: found[name] for name in lacking if name in found}
+        found = options_with_parsers(case.with_options(dict.fromkeys(lacking, AUTO)))
+        options: Options = {name: AUTO for name in lacking if name in found}  # a name would outlive its model
         if case.options.get("enable_auto_tool_choice") is False:
             options.pop("tool_call_parser", None)
         if self.context and case.options.get("max_model_len", AUTO_CONTEXT) == AUTO_CONTEXT:
@@ -61,7 +61,19 @@ class Planner:
 
     @cached_property
     def named_pool(self) -> Pool | None:
-        return self.market.named(self.request.gpu)
+        pool = self.market.named(self.request.gpu)
+        count = self.request.gpu.count or 1
+        if pool and pool.id and count > pool.most_gpus:
+            raise too_many_gpus(pool)
+        return pool and self._as_deployed(pool)
+
+    @cached_property
+    def pools(self) -> list[Pool]:
+        return [self._as_deployed(pool) for pool in self.market.pools]
+
+    def _as_deployed(self, pool: Pool) -> Pool:
+        """A slice has a share of its host's cores too, and takes minutes to start."""
+        return pool if self.request.scaling.active_workers else pool.without_slices()
 
     @cached_property
     def case(self) -> Case:
@@ -114,10 +126,14 @@ class Planner:
         gpus = self.case.hardware.count
         counts = (gpus,) if self.request.gpu.count or gpus > 1 else GPU_COUNTS
         offers = []
-        for pool in self.market.pools:
+        for pool in self.pools:
+            allowed = [count for count in counts if count <= pool.most_gpus]
             # With no load stated, callers take the pool's id as the whole answer.
             pools = ranking.narrowings(pool) if self.request.demand.is_stated else [pool]
-            offers.append(ranking.best_on(pools, one, counts, max_workers))
+            if allowed:
+                offers.append(ranking.best_on(pools, one, allowed, max_workers))
+        if not offers:
+            raise too_many_gpus(max(self.pools, key=lambda pool: pool.most_gpus))
         return offers
 
     def offers_on(self, pools: Iterable[Pool], gpus: int) -> list[Offer]:
@@ -140,7 +156,7 @@ class Planner:
         """A named GPU gets the workers that its load needs, and no other pool."""
         if self.named_pool:
             return Recommendation([self._staffed(best)])
-        return Recommendation([best, *ranking.further_offers(best, self.market.pools)])
+        return Recommendation([best, *ranking.further_offers(best, self.pools)])
 
     def recommendation(self) -> Recommendation:
         """Returns what to deploy. Raises Failure if there is nothing to recommend."""

@@ -73,7 +73,8 @@ def best_of(offers: Iterable[Offer]) -> Offer:
 
 def _simplicity(offer: Offer) -> tuple[float, ...]:
     """Cards are excluded only where that saves money, as it makes workers scarcer."""
-    return offer.count * offer.workers, bool(offer.pool.excluded), offer.count, offer.price
+    excludes_a_card = any(not card.is_slice for card in offer.pool.excluded)
+    return offer.count * offer.workers, excludes_a_card, offer.count, offer.pool_starts_slowly, offer.price
 
 
 def _miss(offer: Offer) -> tuple[float, ...]:
@@ -93,6 +94,8 @@ def further_offers(first: Offer, pools: Iterable[Pool]) -> list[Offer]:
     found = []
     for pool in pools:
         offer = moved(first, pool, first.count)
+        if pool.most_gpus < first.count or (offer.pool_starts_slowly and not first.pool_starts_slowly):
+            continue
         is_as_good = offer.is_good if first.is_good else offer.serves
         is_affordable = (offer.usd_per_hour or 0) <= _DEAREST_FURTHER_POOL * first.usd_per_hour
         if pool.id != first.pool.id and is_as_good and is_affordable and offer.context >= first.context:

@@ -2,24 +2,31 @@
 
 import contextlib
 import json
+import itertools
 import os
 import re
 import time
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx2
+import tenacity
 
 from vllm_worker.config.values import unquote
 from vllm_worker.endpoint.settings import Json
 from vllm_worker.failures import Code, Failure, invalid_request
 from vllm_worker.logs import keep_secret
 
-_PAUSES_S = (0.5, 1, 2, 4, 8)
+T = TypeVar("T")
+
+_TRIES = 5
+_FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 60
-_LOOKS_AFTER_A_LOST_REPLY_S = (1, 2, 4)
-_QUIET_LOG_S = 2
+_LOOKS_AFTER_A_LOST_REPLY = 4
+_QUIET_LOG_S = 5  # as long as runpodctl waits for the first byte
 _LONGEST_LOG_S = 10  # a log's stream never ends
 _LOG_LINES = 5000
 _BRIEF_TIMEOUT_S = 5
@@ -40,6 +47,30 @@ _ACCOUNT_LIMITS = {
 
 class _UnansweredError(Exception):
     """The request may or may not have had its effect."""
+
+
+class _TooManyRequestsError(_UnansweredError):
+    def __init__(self, response: httpx2.Response) -> None:
+        super().__init__("HTTP 429")
+        asked_s = response.headers.get("Retry-After", "")
+        self.pause_s = min(_LONGEST_PAUSE_S, int(asked_s)) if asked_s.isdecimal() else None
+
+
+def patiently(retry: tenacity.retry_base, tries: int = _TRIES) -> tenacity.Retrying:
+    """In the end it returns the last result, or raises the last error."""
+    return tenacity.Retrying(
+        retry=retry,
+        stop=tenacity.stop_after_attempt(tries),
+        wait=_pause_s,
+        retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+    )
+
+
+def _pause_s(state: tenacity.RetryCallState) -> float:
+    error = state.outcome and state.outcome.exception()
+    if isinstance(error, _TooManyRequestsError) and error.pause_s is not None:
+        return error.pause_s
+    return tenacity.wait_exponential(_FIRST_PAUSE_S)(state)
 
 
 class RefusalError(Failure):
@@ -65,7 +96,7 @@ class RunPodApi:
             raise Failure(Code.INVALID_CONFIG, "RUNPOD_API_KEY is not set, or is not a key.", fix)
         keep_secret(self.key)
         self._base = unquote(os.environ.get("RUNPOD_API_BASE_URL", "")).rstrip("/") or "https://api.runpod.io"
-        self._pauses_s = _PAUSES_S if is_patient else (0,)
+        self._tries = _TRIES if is_patient else 1
         self._http = httpx2.Client(
             base_url=f"{self._base}/v2",
             headers={"Authorization": f"Bearer {self.key}"},
@@ -98,8 +129,25 @@ class RunPodApi:
     def workers(self, endpoint: str) -> list[Json]:
         return list(self._list(f"/serverless/{endpoint}/workers", "workers"))
 
-    def latest_release(self, endpoint: str) -> Json | None:
-        return next(self._list(f"/serverless/{endpoint}/releases", "releases"), None)
+    def releases(self, endpoint: str, most: int) -> list[Json]:
+        """The newest comes first."""
+        return list(itertools.islice(self._list(f"/serverless/{endpoint}/releases", "releases"), most))
+
+    def latest_build(self, endpoint: str) -> Json | None:
+        return next(self._list(f"/serverless/{endpoint}/builds", "builds"), None)
+
+    def metrics(self, endpoint: str, series: str) -> list[Json]:
+        """Those of the last 24 hours, which is RunPod's default."""
+        return list(self._list(f"/serverless/{endpoint}/metrics/{series}", "records", {"interval": "1h"}))
+
+    def make_secret(self, name: str, value: str) -> None:
+        """One of that name may be there already."""
+        try:
+            self._ask("POST", "/account/secrets", json={"name": name, "value": value})
+        except RefusalError as refused:
+            if refused.http_status != httpx2.codes.CONFLICT:
+                fix = "Make a secret in RunPod's console, and pass --env HF_TOKEN='{{ RUNPOD_SECRET_its_name }}'."
+                raise replace(refused, fix=fix) from None
 
     def daily_bill(self, endpoint: str, days: int) -> list[Json]:
         query = {"serverlessId": endpoint, "bucketSize": "day", "lastN": days}
@@ -118,12 +166,12 @@ class RunPodApi:
             raise invalid_request(f"Several endpoints are named {name}: {ids}.", "Rename one, or pass its id.")
         return found[0] if found else None
 
-    def cached_models(self, endpoint: str) -> list[str]:
-        """A key may be for the REST API alone. Then none is known, and none is changed."""
+    def cached_models(self, endpoint: str) -> list[str] | None:
+        """Returns None if GraphQL does not say: RunPod is retiring it, and a key may be for the REST API alone."""
         try:
             return list(self._saved(endpoint, "id modelReferences").get("modelReferences") or ())
         except Failure:
-            return []
+            return None
 
     def set_cached_models(self, endpoint: str, urls: list[str]) -> None:
         saved = {name: value for name, value in self._saved(endpoint, _SAVED_FIELDS).items() if value is not None}
@@ -140,10 +188,14 @@ class RunPodApi:
         raise _unavailable("its GraphQL API does not list the endpoint")
 
     def _graphql(self, query: str, variables: Json) -> Json:
-        reply = self._ask("POST", f"{self._base}/graphql", json={"query": query, "variables": variables})
+        fix = "Use a key that may write through GraphQL, or attach the cached model in RunPod's console."
+        try:
+            reply = self._ask("POST", f"{self._base}/graphql", json={"query": query, "variables": variables})
+        except RefusalError as refused:
+            message = f"The cached model could not be changed, which only GraphQL can do. {refused.message}"
+            raise replace(refused, message=message, fix=fix) from None
         if reply.get("errors") or not reply.get("data"):
             reasons = " ".join(str(error.get("message")) for error in reply.get("errors") or ())
-            fix = "Use a key that may write through GraphQL, or attach the cached model in RunPod's console."
             raise RefusalError(Code.INVALID_REQUEST, f"RunPod's GraphQL API answered: {reasons[:600]}", fix)
         return dict(reply["data"])
 
@@ -152,36 +204,39 @@ class RunPodApi:
 
     def create(self, endpoint: Json) -> Json:
         """The API has no idempotency key, so a request with no answer is repeated only if it made nothing."""
-        for _ in range(3):
-            with contextlib.suppress(_UnansweredError):
+        look = patiently(tenacity.retry_if_result(lambda found: found is None), _LOOKS_AFTER_A_LOST_REPLY)
+
+        def create_once() -> Json:
+            try:
                 return self._send("POST", "/serverless", json=endpoint)
-            for pause_s in _LOOKS_AFTER_A_LOST_REPLY_S:
-                time.sleep(pause_s)
-                created = self.endpoint_named(endpoint["name"])
-                if created:
-                    return created
-        raise _unavailable("no endpoint was made")
+            except _TooManyRequestsError:
+                raise
+            except _UnansweredError:
+                created = look(self.endpoint_named, endpoint["name"])
+                if created is None:
+                    raise
+                return created
+
+        return self._repeated(create_once)
 
     def log(self, endpoint: str, worker: str) -> str:
         """Returns the host's lines and the container's. A worker that has just gone has none."""
-        path = f"/serverless/{endpoint}/workers/{worker}/logs"
-        query = {"tail": _LOG_LINES}
-        for pause_s in self._pauses_s:
-            with contextlib.suppress(httpx2.TransportError):
-                timeout = httpx2.Timeout(60, read=_QUIET_LOG_S)
-                try:
-                    with self._http.stream("GET", path, params=query, timeout=timeout) as response:
-                        if response.status_code == httpx2.codes.NOT_FOUND:
-                            return ""
-                        if response.is_success:
-                            return "\n".join(_log_lines(response))
-                        if response.status_code != httpx2.codes.TOO_MANY_REQUESTS and response.is_client_error:
-                            response.read()
-                            raise refusal(response)
-                except httpx2.ReadTimeout:  # an empty log sends not even headers
+        return self._repeated(partial(self._read_log, f"/serverless/{endpoint}/workers/{worker}/logs"))
+
+    def _read_log(self, path: str) -> str:
+        timeout = httpx2.Timeout(60, read=_QUIET_LOG_S)
+        try:
+            with self._http.stream("GET", path, params={"tail": _LOG_LINES}, timeout=timeout) as response:
+                if response.status_code == httpx2.codes.NOT_FOUND:
                     return ""
-            time.sleep(pause_s)
-        raise _unavailable("the logs could not be read")
+                if not response.is_success:
+                    response.read()
+                    _body(response)
+                return "\n".join(_log_lines(response))
+        except httpx2.ReadTimeout:  # an empty log sends not even headers
+            return ""
+        except httpx2.TransportError as error:
+            raise _UnansweredError(type(error).__name__) from None
 
     def _list(self, path: str, key: str, query: Json | None = None) -> Iterator[Json]:
         query = query or {}
@@ -195,28 +250,24 @@ class RunPodApi:
 
     def _ask(self, method: str, path: str, **request: Any) -> Json:
         """Retries, so it is only for requests that are safe to repeat."""
-        for pause_s in self._pauses_s:
-            try:
-                return self._send(method, path, **request)
-            except _UnansweredError as error:
-                reason = str(error)
-                time.sleep(pause_s)
-        raise _unavailable(reason)
+        return self._repeated(partial(self._send, method, path, **request))
+
+    def _repeated(self, attempt: Callable[[], T]) -> T:
+        try:
+            return patiently(tenacity.retry_if_exception_type(_UnansweredError), self._tries)(attempt)
+        except _UnansweredError as error:
+            raise _unavailable(str(error)) from None
 
     def _send(self, method: str, path: str, **request: Any) -> Json:
-        for pause_s in self._pauses_s:
-            try:
-                response = self._http.request(method, path, **request)
-            except httpx2.TransportError as error:
-                raise _UnansweredError(type(error).__name__) from None
-            if response.status_code != httpx2.codes.TOO_MANY_REQUESTS:
-                return _body(response)
-            asked_s = response.headers.get("Retry-After", "")
-            time.sleep(min(_LONGEST_PAUSE_S, int(asked_s)) if pause_s and asked_s.isdecimal() else pause_s)
-        raise _unavailable("HTTP 429")
+        try:
+            return _body(self._http.request(method, path, **request))
+        except httpx2.TransportError as error:
+            raise _UnansweredError(type(error).__name__) from None
 
 
 def _body(response: httpx2.Response) -> Json:
+    if response.status_code == httpx2.codes.TOO_MANY_REQUESTS:
+        raise _TooManyRequestsError(response)
     if response.is_client_error:
         raise refusal(response)
     with contextlib.suppress(ValueError):
@@ -229,9 +280,9 @@ def _body(response: httpx2.Response) -> Json:
 def _log_lines(response: httpx2.Response) -> Iterator[str]:
     until_s = time.monotonic() + _LONGEST_LOG_S
     with contextlib.suppress(httpx2.TransportError):
-        for line in response.iter_lines():
+        for event in httpx2.EventSource(response):
             with contextlib.suppress(ValueError, LookupError, TypeError):
-                yield json.loads(line.removeprefix("data:"))["line"]
+                yield json.loads(event.data)["line"]
             if time.monotonic() > until_s:
                 return
 

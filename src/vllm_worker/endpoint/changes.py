@@ -1,25 +1,25 @@
 """Changes to an endpoint, one at a time, and what each brings with it. All of it is pure."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
+from packaging.version import Version
+
 from vllm_worker.config import images
-from vllm_worker.config.values import version_numbers
 from vllm_worker.cost.market import Market
 from vllm_worker.cost.planned_model import cuda_for
 from vllm_worker.endpoint.request import Changes
 from vllm_worker.endpoint.settings import ITS_OWN_MODEL, Endpoint
-from vllm_worker.endpoint.variables import secret_flags
+from vllm_worker.endpoint.shown import EXTRA_ARGS, Argument, arguments_in, safe_arguments
 from vllm_worker.failures import invalid_request
-
-_EXTRA_ARGS = "VLLM_EXTRA_ARGS"
 
 
 def with_cuda(endpoint: Endpoint, least: str) -> Endpoint:
     """Leaves out the hosts whose CUDA is older than that, and lets in none that was left out."""
-    versions = [version for version in endpoint.cuda_versions if version_numbers(version) >= version_numbers(least)]
+    versions = [version for version in endpoint.cuda_versions if Version(version) >= Version(least)]
     if versions:
         return replace(endpoint, cuda_versions=tuple(versions))
-    return replace(endpoint, min_cuda=max(least, endpoint.min_cuda or least, key=version_numbers), cuda_versions=())
+    return replace(endpoint, min_cuda=max(least, endpoint.min_cuda or least, key=Version), cuda_versions=())
 
 
 def with_image(endpoint: Endpoint, image: str | None) -> Endpoint:
@@ -27,7 +27,7 @@ def with_image(endpoint: Endpoint, image: str | None) -> Endpoint:
     if not image:
         return endpoint
     new = replace(endpoint, image=image)
-    if images.stated_cuda(image) and version_numbers(cuda_for(image)) > version_numbers(cuda_for(endpoint.image)):
+    if images.stated_cuda(image) and Version(cuda_for(image)) > Version(cuda_for(endpoint.image)):
         return with_cuda(new, cuda_for(image))
     return new
 
@@ -70,28 +70,32 @@ def _with_volume(endpoint: Endpoint, volume: str) -> Endpoint:
     return replace(endpoint, volumes=volumes, global_volume="", data_centers=data_centers)
 
 
-def with_secret_flags(new: Endpoint, old: Endpoint, unset: tuple[str, ...]) -> Endpoint:
-    """A key among the old arguments stays, unless the new ones have one. Without it, a server would be open."""
-    if _EXTRA_ARGS in unset:
-        return new
-    given = _secret_flags_of(new)
-    lost = [flag for kind, flag in _secret_flags_of(old).items() if kind not in given]
+def with_kept_flags(new: Endpoint, old: Endpoint, kept: Collection[str] = ()) -> Endpoint:
+    """The old arguments' keys stay, and the flags in `kept`, unless the new ones have them. A server could be open."""
+    given = {argument.setting for argument in _arguments_of(new)}
+    lost = [
+        each for each in _arguments_of(old) if (each.gives_a_key or each.flag in kept) and each.setting not in given
+    ]
     if not lost:
         return new
-    arguments = " ".join([new.env.get(_EXTRA_ARGS, ""), *lost]).strip()
-    return replace(new, env=new.env | {_EXTRA_ARGS: arguments})
+    stated = new.env.get(EXTRA_ARGS, "")
+    arguments = " ".join([stated, *(argument.text for argument in lost)]).strip()
+    before = old.env.get(EXTRA_ARGS, "")
+    if stated == safe_arguments(before) and set(arguments_in(arguments)) == set(arguments_in(before)):
+        arguments = before  # in its own order, so that nothing differs
+    return replace(new, env=new.env | {EXTRA_ARGS: arguments})
 
 
-def _secret_flags_of(endpoint: Endpoint) -> dict[str, str]:
-    return secret_flags(endpoint.start_arguments) | secret_flags(endpoint.env.get(_EXTRA_ARGS, ""))
+def _arguments_of(endpoint: Endpoint) -> list[Argument]:
+    return arguments_in(endpoint.start_arguments) + arguments_in(endpoint.env.get(EXTRA_ARGS, ""))
 
 
 def without_slices(endpoint: Endpoint, market: Market) -> Endpoint:
-    """A process can use only one MIG slice, so a worker of several GPUs must get whole cards."""
-    if endpoint.gpus == 1:
+    """A process can use only one MIG slice, and a slice starts too slowly for an endpoint that scales to zero."""
+    if endpoint.gpus == 1 and endpoint.min_workers:
         return endpoint
     pools = market.allowed(endpoint.pools, endpoint.excluded_cards)
-    slices = [card.runpod_id for pool in pools for card in pool.cards if card.is_slice]
+    slices = [card.runpod_id for pool in pools for card in pool.cards if card not in pool.without_slices().cards]
     return replace(endpoint, excluded_cards=(*endpoint.excluded_cards, *slices))
 
 

@@ -1,7 +1,6 @@
 """The worker's own checks, for an endpoint as it would be: with its image, on each of its cards, and with its disk."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -10,12 +9,12 @@ from vllm_worker.config.deployment import read_deployment, worker_settings
 from vllm_worker.config.references import is_only_on_a_volume
 from vllm_worker.config.schema import shipped_schema
 from vllm_worker.cost import bill
-from vllm_worker.cost.market import Market
+from vllm_worker.cost.market import Market, too_many_gpus
 from vllm_worker.cost.planned_model import PlannedModel, read_model
 from vllm_worker.endpoint.cached_model import caches_its_model
 from vllm_worker.endpoint.planned import disk_gb
 from vllm_worker.endpoint.settings import Endpoint
-from vllm_worker.endpoint.variables import current, is_reference
+from vllm_worker.endpoint.variables import current, is_reference, with_the_way_to_the_hub
 from vllm_worker.failures import Code, Failure, invalid_request
 from vllm_worker.fit.advice import advised_plan
 from vllm_worker.fit.hardware import Card, empty_cards
@@ -34,10 +33,7 @@ class Checker:
         """Goes by the endpoint's own variables. The shell gives only its way to the Hub."""
         if "MODEL_NAME" not in endpoint.settings:
             return None
-        to_the_hub = {name: text for name, text in os.environ.items() if name.startswith("HF_")}
-        to_the_hub.pop("HF_OVERRIDES", None)
-        variables = to_the_hub | endpoint.readable_variables
-        variables.pop("ENGINE_PYTHON", None)
+        variables = with_the_way_to_the_hub(endpoint.readable_variables)
         try:
             return read_model(variables, endpoint.image, self.checkpoint_gib)
         except Failure as failure:
@@ -46,6 +42,7 @@ class Checker:
     def check(self, new: Endpoint, reading: Reading, old: Endpoint | None) -> list[str]:
         """Raises the first certain flaw that the endpoint does not have already. Returns what is in doubt."""
         _check_scaling(new, old)
+        self._check_gpus(new, old)
         if reading is None:
             return ["No model is named, so the image or a file on the volume must name one."]
         flaws = list(self.flaws(new, reading))
@@ -56,6 +53,12 @@ class Checker:
         if certain:
             raise certain[0]
         return [f"The plan could not be confirmed. {flaw.message}" for flaw in flaws[:1]]
+
+    def _check_gpus(self, new: Endpoint, old: Endpoint | None) -> None:
+        for pool in self.market.allowed(new.pools):
+            is_as_before = old and old.gpus == new.gpus and pool.id in old.pools
+            if new.gpus > pool.most_gpus and not is_as_before:
+                raise too_many_gpus(pool)
 
     def flaws(self, endpoint: Endpoint, reading: Reading) -> Iterator[Failure]:
         if isinstance(reading, Failure):
@@ -114,27 +117,6 @@ def _is_certain(flaw: Failure, endpoint: Endpoint) -> bool:
     has_secret_token = is_reference(current(endpoint.env).get("HF_TOKEN", ""))
     names_a_folder = endpoint.settings["MODEL_NAME"].startswith("/")
     return not (endpoint.has_volume or endpoint.cached_model or has_secret_token or names_a_folder)
-
-
-def check_token(new: Endpoint, model: PlannedModel, old: Endpoint | None) -> None:
-    """This machine may have read the model with the token of `hf auth login`, which is not sent unasked."""
-    from vllm_worker.model.hub import needs_a_token  # slow to import
-
-    if _has_token(new) or model.deployment.settings.fit_check != "enforce":
-        return
-    if old and not _has_token(old) and served_names(old) == served_names(new):
-        return  # so it has its own way to the model, such as a cached copy
-    for part in model.deployment.references:
-        if not (part.is_path or part.in_object_store) and needs_a_token(part):
-            fix = (
-                "Make a secret in RunPod's console and set HF_TOKEN to '{{ RUNPOD_SECRET_its_name }}', or pass "
-                '--env HF_TOKEN="$(hf auth token)". If the workers have a copy already, set FIT_CHECK=warn.'
-            )
-            raise Failure(Code.MODEL_GATED, f"{part.name} needs a token, and the endpoint would have no HF_TOKEN.", fix)
-
-
-def _has_token(endpoint: Endpoint) -> bool:
-    return "HF_TOKEN" in current(endpoint.env) or "HF_TOKEN" in endpoint.settings
 
 
 def served_names(endpoint: Endpoint) -> list[str]:

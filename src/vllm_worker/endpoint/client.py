@@ -1,22 +1,25 @@
 """Calls to an endpoint's own URL: RunPod's job API, and the routes behind its gateway."""
 
 import contextlib
+import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 import httpx2
+import tenacity
 
+from vllm_worker.config.access import is_loopback
 from vllm_worker.config.values import unquote
-from vllm_worker.endpoint.api import RefusalError, refusal
+from vllm_worker.endpoint.api import RefusalError, patiently, refusal
 from vllm_worker.endpoint.settings import Json
-from vllm_worker.failures import Code, Failure
+from vllm_worker.failures import Code, Failure, invalid_request
 
 GATEWAY_HICCUPS = (429, 500, 502, 503, 504, 520, 524)
 UNFINISHED = ("IN_QUEUE", "IN_PROGRESS")
 _REFUSALS = (401, 402, 403, 409)
-_PAUSES_S = (0.5, 1, 2, 4, 8)
 _POLL_S = 0.5
 _USUAL_TIMEOUT_S = 30
 
@@ -50,15 +53,38 @@ def base_url(typed: str) -> str:
 
 
 def _is_loopback(url: str) -> bool:
-    return url.rpartition("://")[2].startswith(("localhost", "127."))
+    return is_loopback(urlsplit(url if "://" in url else f"//{url}").hostname or "")
 
 
 def is_from_the_worker(response: httpx2.Response) -> bool:
     return '"retryable"' in response.text
 
 
+def _is_a_hiccup(response: httpx2.Response) -> bool:
+    return response.status_code in GATEWAY_HICCUPS and response.headers.get("x-should-retry") != "false"
+
+
+def is_runpods(url: str) -> bool:
+    """Says whether the account's key may go there. A Pod's proxy is anyone's server."""
+    parts = urlsplit(url)
+    return parts.scheme == "https" and f".{parts.hostname}".endswith(".api.runpod.ai")
+
+
+def events_of(response: httpx2.Response) -> Iterator[Json | None]:
+    """None stands for the closing [DONE]."""
+    response.headers["content-type"] = "text/event-stream"  # RunPod's gateway does not always say so
+    for event in httpx2.EventSource(response):
+        yield None if event.data == "[DONE]" else json.loads(event.data)
+
+
+def choices_in(events: Iterable[Json | None]) -> list[Json]:
+    return [choice for event in events if event for choice in event.get("choices") or ()]
+
+
 class EndpointClient:
     def __init__(self, url: str, runpods_key: str | None, own_key: str | None = None) -> None:
+        if not re.fullmatch(r"[ -~]*", f"{runpods_key}{own_key}"):
+            raise invalid_request("The key has a character that no HTTP header can hold.", "Copy it again, whole.")
         headers = {"Authorization": f"Bearer {runpods_key}"} if runpods_key else {}
         if own_key:
             headers["x-api-key"] = own_key
@@ -101,12 +127,7 @@ class EndpointClient:
 
     def send_patiently(self, path: str, body: Json | None = None) -> httpx2.Response:
         """It asks again after a gateway's hiccup. At worst, that runs a tiny job twice."""
-        for pause_s in _PAUSES_S:
-            response = self.send(path, body)
-            if response.status_code not in GATEWAY_HICCUPS or response.headers.get("x-should-retry") == "false":
-                break
-            time.sleep(pause_s)
-        return response
+        return patiently(tenacity.retry_if_result(_is_a_hiccup))(self.send, path, body)
 
     def ask(self, path: str, body: Json | None = None) -> Any:
         response = self.send_patiently(path, body)

@@ -7,8 +7,9 @@ from typing import Any
 
 from vllm_worker.config.values import parse_list
 from vllm_worker.endpoint.settings import Endpoint, Json, from_api
-from vllm_worker.failures import Failure, invalid_request
+from vllm_worker.failures import Failure, invalid_request, since_0_5
 
+RELEASES_READ = 20
 _WITHOUT_EFFECT = ("name", "version", "templateId", "template.id", "template.name", "template.readme")
 _BY_HAND = "Deploy the old file, or roll back on the endpoint's Releases tab in RunPod's console."
 
@@ -65,9 +66,9 @@ _FIELDS: dict[str, Callable[[Any], Json]] = {
 _REST_FIELDS = "image args disk registry ports gpu workers scaling timeout flashboot dataCenterIds mounts"
 
 
-def before(release: Json | None, described: Json) -> Endpoint:
+def before(releases: list[Json], described: Json) -> Endpoint:
     """`described` is the endpoint as it is now. Raises Failure rather than go only a part of the way back."""
-    entries = [entry for entry in (release or {}).get("diff", ()) if entry["field"] not in _WITHOUT_EFFECT]
+    entries, *older = [each for each in map(_entries, releases) if not _follows_the_model(each)] or [[]]
     earlier = _with_side(described, entries, "old")
     if not (entries and earlier.image and earlier.pools):
         raise invalid_request("RunPod lists no earlier release of this endpoint.", "Deploy an old file instead.")
@@ -75,7 +76,40 @@ def before(release: Json | None, described: Json) -> Endpoint:
     listed = _with_side(described, entries, "new")
     if (listed.image, listed.env) != (now.image, now.env):  # secrets may be masked there
         raise invalid_request("RunPod's record of the latest release does not match the endpoint.", _BY_HAND)
+    if _took_one_back(entries, older):
+        message = "The latest release took back the one before it, which a rollback would bring back."
+        raise invalid_request(
+            message, since_0_5("The endpoint is as it was before both. To try that one again, deploy it.")
+        )
     return earlier
+
+
+def _entries(release: Json) -> list[Json]:
+    return [entry for entry in release.get("diff", ()) if entry["field"] not in _WITHOUT_EFFECT]
+
+
+def _follows_the_model(entries: list[Json]) -> bool:
+    """One cached model in place of another is a release of its own, beside the one that changed MODEL_NAME."""
+    return len(entries) == 1 and entries[0]["field"] == "modelReferences" and all(map(entries[0].get, ("old", "new")))
+
+
+def _took_one_back(latest: list[Json], older: list[list[Json]]) -> bool:
+    """A change may have been made and taken back more than once, so every second one in a row is a taking back."""
+    now = _side(latest, "new")
+    other = _side(latest, "old")
+    reversals = 0
+    for entries in older:
+        if _side(entries, "new").keys().isdisjoint(now):
+            continue
+        if (_side(entries, "old"), _side(entries, "new")) != (now, other):
+            break
+        reversals += 1
+        now, other = other, now
+    return reversals % 2 == 1
+
+
+def _side(entries: list[Json], side: str) -> Json:
+    return {entry["field"]: _FIELDS.get(entry["field"], _as(entry["field"]))(entry[side]) for entry in entries}
 
 
 def _with_side(described: Json, entries: list[Json], side: str) -> Endpoint:

@@ -7,9 +7,10 @@ from vllm_worker.config.values import parse_keys, unquote
 from vllm_worker.endpoint.api import RunPodApi
 from vllm_worker.endpoint.client import EndpointClient, base_url
 from vllm_worker.endpoint.settings import Endpoint, Json, from_api, to_create, to_update
-from vllm_worker.endpoint.variables import current, holds_secret, is_reference
+from vllm_worker.endpoint.shown import looks_like_a_secret
+from vllm_worker.endpoint.variables import current, is_reference
 from vllm_worker.failures import Failure, invalid_request, quoted
-from vllm_worker.logs import keep_secret
+from vllm_worker.logs import is_secret_name, keep_secret
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class LiveEndpoint:
             keys = unquote(os.environ.get("API_KEY", ""))
         return next(iter(parse_keys(keys)), None)
 
+    @property
+    def knows_its_cached_model(self) -> bool:
+        return self.described.get("modelReferences") is not None
+
     def client(self, runpods_key: str) -> EndpointClient:
         return EndpointClient(self.url, runpods_key, self.own_key)
 
@@ -49,7 +54,7 @@ def find(api: RunPodApi, typed: str) -> LiveEndpoint | None:
     if described is None:
         return None
     for name, text in (described.get("env") or {}).items():
-        if holds_secret(name, text):
+        if looks_like_a_secret(name, text) and is_secret_name(name):
             keep_secret(text)
     return LiveEndpoint(described | {"modelReferences": api.cached_models(described["id"])})
 
@@ -69,21 +74,30 @@ def create(api: RunPodApi, new: Endpoint) -> LiveEndpoint:
 
 
 def update(api: RunPodApi, live: LiveEndpoint, new: Endpoint) -> LiveEndpoint:
-    """The cached model goes first, so that the latest release is the one with the model that it belongs to."""
+    """The cached model goes first, so that no new worker starts without it. But RunPod checks it with the token."""
     old = live.endpoint
-    live = with_cached_model(api, live, new.cached_model)
-    body = to_update(old, new)
-    if not body:
-        return live
+    steps = [_with_settings, with_cached_model]
+    if current(old.env).get("HF_TOKEN") == current(new.env).get("HF_TOKEN"):
+        steps.reverse()
+    first, second = steps
+    halfway = first(api, live, new)
     try:
-        return LiveEndpoint(api.update(live.id, body) | {"modelReferences": live.described["modelReferences"]})
+        return second(api, halfway, new)
     except Failure:
-        with_cached_model(api, live, old.cached_model)
+        first(api, halfway, old)
         raise
 
 
-def with_cached_model(api: RunPodApi, live: LiveEndpoint, cached_model: str) -> LiveEndpoint:
-    urls = cached_model.split(",") if cached_model else []
-    if cached_model != live.endpoint.cached_model:
-        api.set_cached_models(live.id, urls)
+def _with_settings(api: RunPodApi, live: LiveEndpoint, new: Endpoint) -> LiveEndpoint:
+    body = to_update(live.endpoint, new)
+    if not body:
+        return live
+    return LiveEndpoint(api.update(live.id, body) | {"modelReferences": live.described["modelReferences"]})
+
+
+def with_cached_model(api: RunPodApi, live: LiveEndpoint, new: Endpoint) -> LiveEndpoint:
+    if new.cached_model == live.endpoint.cached_model:
+        return live
+    urls = new.cached_model.split(",") if new.cached_model else []
+    api.set_cached_models(live.id, urls)
     return LiveEndpoint(live.described | {"modelReferences": urls})

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from vllm_worker.config import worker_vllm
 from vllm_worker.config.deployment import worker_settings
@@ -12,7 +11,7 @@ from vllm_worker.cost.market import Market
 from vllm_worker.cost.offer import Offer
 from vllm_worker.cost.planned_model import PlannedModel, cuda_for
 from vllm_worker.cost.planner import Planner
-from vllm_worker.endpoint import changes, planned
+from vllm_worker.endpoint import changes, planned, reach
 from vllm_worker.endpoint.account import with_runpods_facts
 from vllm_worker.endpoint.api import RunPodApi
 from vllm_worker.endpoint.cached_model import with_its_cached_model
@@ -20,6 +19,7 @@ from vllm_worker.endpoint.check import Checker, lacks_disk, served_names
 from vllm_worker.endpoint.drafts import Draft, draft
 from vllm_worker.endpoint.request import DeployRequest
 from vllm_worker.endpoint.settings import Endpoint
+from vllm_worker.endpoint.shown import EXTRA_ARGS
 from vllm_worker.endpoint.workers import paused
 from vllm_worker.failures import invalid_request
 
@@ -38,48 +38,67 @@ class Proposal:
 def propose(request: DeployRequest, old: Endpoint | None, market: Market, api: RunPodApi | None) -> Proposal:
     """Raises Failure. Without the API, volumes and credentials stay as they were typed."""
     drafted = draft(request, old, market)
-    if old:
-        new = changes.with_secret_flags(drafted.endpoint, old, request.changes.unset)
-        drafted = replace(drafted, endpoint=replace(new, name=old.name))
-    return completed(drafted, request, old, market, api)
+    new = replace(drafted.endpoint, name=old.name) if old else drafted.endpoint
+    if old and EXTRA_ARGS not in request.changes.unset:
+        new = changes.with_kept_flags(new, old, request.file.kept if request.file else ())
+    return completed(replace(drafted, endpoint=new), request, old, market, api)
 
 
 def completed(
     drafted: Draft, request: DeployRequest, old: Endpoint | None, market: Market, api: RunPodApi | None
 ) -> Proposal:
     new = with_its_cached_model(changes.excluding_only_its_own_cards(drafted.endpoint, market), old)
-    states_no_workers = request.file or request.changes.max_workers == 0
-    if not (new.max_workers or states_no_workers):
-        raise paused(new.name, "Add --max-workers N to resume it, or --max-workers 0 to leave it paused.")
-    volume_gb: dict[str, int] = {}
-    if api:
-        new, volume_gb = with_runpods_facts(api, new, old)
+    _refuse_a_pause(new, request)
+    new, volume_gb = with_runpods_facts(api, new, old) if api else (new, {})
+    reach.check_folders(new, old)
 
     checker = Checker(market, volume_gb, request.plan.checkpoint_gib)
     reading = checker.read(new)
     model = reading if isinstance(reading, PlannedModel) else None
-    is_disk_unknown = not (new.disk_gb or new.has_volume or (model and model.size_gb))
+    sized = _sized(new, model, old, request)
+    doubts = checker.check(sized, reading, old)
+    _refuse_an_unknown_disk(new, model, request)
+    endpoint = reach.with_a_token_where_needed(sized, model, old)
+
+    as_deployed = _on_its_first_pool(endpoint, model, request, market)
+    offer = drafted.offer or as_deployed
+    notes = [*drafted.notes, *doubts, *_warnings(endpoint, old), *_standing_costs(endpoint, old, offer, volume_gb)]
+    if endpoint != sized:
+        notes.append("The model is public, so HF_TOKEN is not sent.")
+    if request.file and model and model.named.commit and not model.deployment.model.revision:
+        notes.append(
+            f"The model is not pinned, so a rollback may not bring it back. Add `revision: {model.named.commit}`."
+        )
+    workers_notes = [*(as_deployed.plan.notes if as_deployed else ()), *(model.notes if model else ())]
+    return Proposal(endpoint, model, offer, notes, workers_notes)
+
+
+def _refuse_a_pause(new: Endpoint, request: DeployRequest) -> None:
+    states_no_workers = request.file or request.changes.max_workers == 0
+    if not (new.max_workers or states_no_workers):
+        raise paused(new.name, "Add --max-workers N to resume it, or --max-workers 0 to leave it paused.")
+
+
+def _sized(new: Endpoint, model: PlannedModel | None, old: Endpoint | None, request: DeployRequest) -> Endpoint:
     if request.file:
-        new = _with_a_files_defaults(new, model, old, request.changes.unset)
-    elif model and old and lacks_disk(new, model.size_gb) and _keeps_its_model_elsewhere(new, old):
-        new = replace(new, disk_gb=planned.disk_gb(model.size_gb, has_volume=False))
-    doubts = checker.check(new, reading, old)
-    if request.file and is_disk_unknown:
+        return _with_a_files_defaults(new, model, old, request.changes.unset)
+    if model and old and lacks_disk(new, model.size_gb) and _keeps_its_model_elsewhere(new, old):
+        return replace(new, disk_gb=planned.disk_gb(model.size_gb, has_volume=False))
+    return new
+
+
+def _refuse_an_unknown_disk(new: Endpoint, model: PlannedModel | None, request: DeployRequest) -> None:
+    if request.file and not (new.disk_gb or new.has_volume or (model and model.size_gb)):
         raise invalid_request("The model's size is not known here, so the disk cannot be sized.", "Add `disk_gb`.")
 
-    offer = drafted.offer
-    workers_notes = []
-    if model:
-        first_pool = market.allowed(new.pools, new.excluded_cards)[:1]
-        planner = Planner(model, request.plan, market)
-        for as_deployed in planner.offers_on(first_pool, new.gpus):
-            offer = offer or as_deployed
-            workers_notes += as_deployed.plan.notes
-        workers_notes += model.notes
-    notes = [*drafted.notes, *doubts, *_warnings(new, old), *_standing_costs(new, old, offer, volume_gb)]
-    if request.file and model and model.commit and not model.deployment.model.revision:
-        notes.append(f"The model is not pinned, so a rollback may not bring it back. Add `revision: {model.commit}`.")
-    return Proposal(new, model, offer, notes, workers_notes)
+
+def _on_its_first_pool(
+    new: Endpoint, model: PlannedModel | None, request: DeployRequest, market: Market
+) -> Offer | None:
+    first_pool = market.allowed(new.pools, new.excluded_cards)[:1]
+    if not (model and first_pool and model.is_readable):
+        return None
+    return Planner(model, request.plan, market).offers_on(first_pool, new.gpus)[0]
 
 
 def _keeps_its_model_elsewhere(new: Endpoint, old: Endpoint) -> bool:
@@ -108,7 +127,7 @@ def _with_a_files_defaults(
 
     limit = old.env.get(planned.INIT_TIMEOUT, "") if old else ""
     if model and _has_another_model(new, old):
-        limit = str(max(planned.init_timeout_s(model_gb), int(limit) if limit.isdecimal() else 0))
+        limit = planned.longer_init_timeout(old, model_gb)
     if limit and planned.INIT_TIMEOUT not in unset:
         new = replace(new, env={planned.INIT_TIMEOUT: limit} | new.env)
     return new
@@ -133,8 +152,6 @@ def _warnings(new: Endpoint, old: Endpoint | None) -> Iterator[str]:
     names_the_volume = any("/runpod-volume/" in text for text in new.env.values())
     if names_the_volume and not (new.has_volume or new.cached_model):
         yield "A variable names a path on a network volume, but the endpoint has none. --volume attaches one."
-    if Path(new.env.get("MODEL_NAME", "-")).is_dir():
-        yield "MODEL_NAME is a folder here. The workers need it at that path, in the image or on the volume."
 
 
 def _standing_costs(
@@ -145,7 +162,7 @@ def _standing_costs(
         yield f"The volume of {size_gb} GB costs ${usd:.2f} a month, also while the endpoint is idle."
     if new.min_workers and not (old and old.min_workers == new.min_workers):
         usd_per_hour = offer and offer.pool.usd_per_hour(new.gpus * new.min_workers)
-        price = f": ${usd_per_hour * bill.MONTH_H:,.0f} a month" if usd_per_hour else ""
+        price = f": from ${bill.active_month_usd(usd_per_hour):,.0f} a month" if usd_per_hour else ""
         yield f"Active workers are paid for around the clock{price}."
     elif old is None and not new.has_volume:
         yield "Idle, it costs nothing."

@@ -29,9 +29,4 @@ class DeployRequest:
     changes: Changes = field(default_factory=Changes)
     plan: PlanRequest = field(default_factory=PlanRequest)
     file: EndpointFile | None = None
-    settings: Variables = field(default_factory=dict)  # only with a model to plan for: the shell's and the command's
-    from_the_shell: frozenset[str] = frozenset()  # names among `settings`
-
-    @property
-    def has_only_changes(self) -> bool:
-        return not (self.file or self.settings)
+    has_a_model: bool = False  # to plan for, among the variables of `changes`

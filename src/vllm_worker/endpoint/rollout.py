@@ -15,16 +15,18 @@ from vllm_worker.endpoint.live import LiveEndpoint
 from vllm_worker.endpoint.planned import INIT_TIMEOUT
 from vllm_worker.endpoint.samples import Sample
 from vllm_worker.endpoint.settings import Json
-from vllm_worker.endpoint.smoke import smoke
+from vllm_worker.endpoint.smoke import Say, smoke
 from vllm_worker.endpoint.workers import THROTTLED, are_all_throttled, first_cause, has_unhealthy, of_this_release
 from vllm_worker.failures import CODES, Code, Failure, quoted
 from vllm_worker.jobs import routes
 from vllm_worker.startup.time_limit import DEFAULT_LIMIT_S
 
-_POLL_S = 1
+_FIRST_POLL_S = 0.5
+_SLOWEST_POLL_S = 5  # RunPod allows a user 7,200 requests an hour
 _FIRST_PULL_S = 900  # of the image, beside the start
 _HELD_OPEN_S = 30  # a load balancer wakes a worker for a request that waits
 _BETWEEN_LOGS_S = 10
+_MOST_LOGS_READ = 2
 _BETWEEN_REMINDERS_S = 30
 _AFTER_AN_OLD_ANSWER_S = 10  # asking all the time would keep the old worker from going idle, and so from being replaced
 _MAX_STUCK_S = 120  # with all workers throttled, or all unhealthy
@@ -40,13 +42,13 @@ class BrokenReleaseError(Exception):
 
 
 @dataclass(frozen=True)
-class Answer:
-    worker: str | None  # a load balancer does not say
+class ListOfModels:
+    worker: str | None
     models: tuple[str, ...] = ()
     failure: Failure | None = None
 
 
-def is_of_this_release(answer: Answer, workers: list[Json]) -> bool:
+def is_of_this_release(answer: ListOfModels, workers: list[Json]) -> bool:
     """An answer from nobody who is known counts only if no stale worker could have given it."""
     is_stale = {worker["id"]: worker.get("isStale") for worker in workers}
     if answer.worker in is_stale:
@@ -58,11 +60,11 @@ def _is_an_old_one_up(workers: list[Json]) -> bool:
     return any(worker.get("isStale") and worker["status"] in ("RUNNING", "IDLE") for worker in workers)
 
 
-def flaw_of(answer: Answer, model: str | None) -> Failure | None:
+def flaw_of(answer: ListOfModels, model: str | None) -> Failure | None:
     if answer.failure or model is None or model.lower() in map(str.lower, answer.models):
         return answer.failure
     message = f"The new release serves {quoted(', '.join(answer.models), 200)}, not {quoted(model, 200)}."
-    return Failure(Code.INVALID_CONFIG, message, "A model that is baked into the image wins. Use an image without one.")
+    return Failure(Code.INVALID_CONFIG, message, "Check MODEL_NAME, and whether the image has a model baked in.")
 
 
 def progress(workers: list[Json]) -> str:
@@ -77,20 +79,20 @@ def progress(workers: list[Json]) -> str:
     return f"New workers: {states}{f'; {old} of the old release' if old else ''}.{hint}"
 
 
-def confirm(api: RunPodApi, released: LiveEndpoint, timeout_s: float | None) -> Sample:
+def confirm(api: RunPodApi, released: LiveEndpoint, timeout_s: float | None, say: Say) -> Sample:
     """Returns the sample of its task once the release has passed the checks of `smoke`. Raises as Rollout.wait does."""
     endpoint = released.endpoint
     stated_s = endpoint.env.get(INIT_TIMEOUT, "")
     timeout_s = timeout_s or _FIRST_PULL_S + (int(stated_s) if stated_s.isdecimal() else DEFAULT_LIMIT_S)
     needs_tools = "TOOL_CALL_PARSER" in endpoint.settings
     with released.client(api.key) as client:
-        rollout = Rollout(api, released.id, client, is_queue=endpoint.is_queue)
+        rollout = Rollout(api, released.id, client, say, is_queue=endpoint.is_queue)
         rollout.wait(next(iter(served_names(endpoint)), None), timeout_s)
-        outcome = smoke(client, timeout_s, needs_tools=needs_tools)
+        outcome = smoke(client, timeout_s, say, needs_tools=needs_tools)
         # An old worker may have failed the check, and one failure is too little to take a release back.
         is_tried_again = outcome.is_the_workers_fault and rollout.outlast_the_old_workers(timeout_s)
         if is_tried_again:
-            outcome = smoke(client, timeout_s, needs_tools=needs_tools)
+            outcome = smoke(client, timeout_s, say, needs_tools=needs_tools)
     if outcome.sample:
         return outcome.sample
     failure = Failure(Code.INTERNAL_ERROR, f"A check has failed: {outcome.reason}", "See what the check names.")
@@ -100,7 +102,8 @@ def confirm(api: RunPodApi, released: LiveEndpoint, timeout_s: float | None) -> 
 
 
 class Rollout:
-    def __init__(self, api: RunPodApi, endpoint_id: str, client: EndpointClient, *, is_queue: bool) -> None:
+    def __init__(self, api: RunPodApi, endpoint_id: str, client: EndpointClient, say: Say, *, is_queue: bool) -> None:
+        self._say = say
         self._api = api
         self._id = endpoint_id
         self._client = client
@@ -113,6 +116,7 @@ class Rollout:
         self._states: set[str] = set()
         self._states_since_s = 0.0
         self._has_quoted_a_pause = False
+        self._refused_pulls: set[str] = set()  # the workers whose logs ended in one when they were last read
 
     def wait(self, model: str | None, timeout_s: float) -> None:
         """Raises BrokenReleaseError, or a Failure that leaves open whether the release works."""
@@ -128,12 +132,15 @@ class Rollout:
             if self._elapsed_s > timeout_s:
                 return False
             self._report(workers)
-            time.sleep(_POLL_S)
+            self._pause()
         return True
 
     @property
     def _elapsed_s(self) -> float:
         return time.monotonic() - self._began_s
+
+    def _pause(self) -> None:
+        time.sleep(min(_SLOWEST_POLL_S, _FIRST_POLL_S + self._elapsed_s / 10))
 
     def _wait(self, model: str | None, timeout_s: float) -> None:
         flaws: list[Failure] = []
@@ -154,7 +161,7 @@ class Rollout:
                 ask_at_s = self._elapsed_s + _AFTER_AN_OLD_ANSWER_S
             self._report(workers)
             self._raise_if_hopeless(of_this_release(workers))
-            time.sleep(_POLL_S)
+            self._pause()
         new_workers = of_this_release(workers)
         if flaws or has_unhealthy(new_workers):
             raise BrokenReleaseError(flaws[-1] if flaws else self._cause_of_crashes(new_workers))
@@ -173,7 +180,7 @@ class Rollout:
     def _report(self, workers: list[Json]) -> None:
         line = progress(workers)
         if line != self._said or self._elapsed_s - self._said_at_s > _BETWEEN_REMINDERS_S:
-            print(f"{self._elapsed_s:4.0f} s {line}", flush=True)
+            self._say(f"{self._elapsed_s:4.0f} s {line}")
             self._said = line
             self._said_at_s = self._elapsed_s
 
@@ -190,17 +197,29 @@ class Rollout:
             raise BrokenReleaseError(self._cause_of_crashes(workers))
         if self._elapsed_s < self._read_logs_at_s:
             return
-        for worker in (worker for worker in workers if worker["status"] in ("INITIALIZING", "UNHEALTHY")):
-            failure = first_cause(self._api, self._id, [worker])
+        in_doubt = [worker for worker in workers if worker["status"] in ("INITIALIZING", "UNHEALTHY")]
+        for worker in sorted(in_doubt, key=lambda worker: worker["status"] != "UNHEALTHY")[:_MOST_LOGS_READ]:
+            self._raise_for_a_lasting_cause(worker)
             self._read_logs_at_s = self._elapsed_s + _BETWEEN_LOGS_S
-            has_given_up = worker["status"] == "UNHEALTHY"
-            if failure and not failure.retryable and (has_given_up or failure.cause.phase == "pull"):
-                raise BrokenReleaseError(failure)
 
-    def _ask(self, left_s: float) -> Answer | None:
+    def _raise_for_a_lasting_cause(self, worker: Json) -> None:
+        """A pull is tried again, so its refusal must still be the last word at the next look."""
+        failure = first_cause(self._api, self._id, [worker])
+        was_refused = worker["id"] in self._refused_pulls
+        self._refused_pulls.discard(worker["id"])
+        if failure is None or failure.retryable:
+            return
+        is_of_the_pull = failure.cause.phase == "pull"
+        if worker["status"] == "UNHEALTHY" or (is_of_the_pull and was_refused):
+            raise BrokenReleaseError(failure)
+        if is_of_the_pull:
+            self._refused_pulls.add(worker["id"])
+
+    def _ask(self, left_s: float) -> ListOfModels | None:
         """Returns None while there is no answer. A cold load balancer says 400 after two minutes, which is none."""
         if not self._is_queue:
-            return _answer(None, self._call(f"/openai{routes.MODELS}", timeout_s=min(_HELD_OPEN_S, left_s)))
+            listed = self._call(f"/openai{routes.MODELS}", timeout_s=min(_HELD_OPEN_S, left_s))
+            return _answer(listed.get("workerId"), listed)
         if self._job is None:
             self._job = self._call("/run", {"input": {"openai_route": routes.MODELS}}).get("id")
             return None
@@ -216,7 +235,7 @@ class Rollout:
             reply = {"error": json.loads(job["error"])}
         message = f"A job ended as {job['status']}: {quoted(job.get('error', 'it lists no model'), 300)}."
         unexplained = Failure(Code.INTERNAL_ERROR, message, f"Run: vllm-worker diagnose --endpoint {self._id}")
-        return _answer(job.get("workerId"), reply) or Answer(job.get("workerId"), failure=unexplained)
+        return _answer(job.get("workerId"), reply) or ListOfModels(job.get("workerId"), failure=unexplained)
 
     def _call(self, path: str, body: Json | None = None, timeout_s: float = _HELD_OPEN_S) -> Json:
         """A request that fails on the way gives an empty reply, as it is made again a moment later."""
@@ -232,18 +251,19 @@ class Rollout:
             if refused.http_status != httpx2.codes.CONFLICT or self._elapsed_s > _MAX_RESUMING_S:
                 raise
             if not self._has_quoted_a_pause:
-                print(f"{refused.message}\nThat can last a while after its workers are raised; waiting.", flush=True)
+                self._say(f"{refused.message}\nThat can last a while after its workers are raised; waiting.")
             self._has_quoted_a_pause = True
             return {}
-        return reply if isinstance(reply, dict) else {}
+        of_a_load_balancer = {"workerId": response.headers.get("X-Runpod-Worker-Id")}
+        return of_a_load_balancer | reply if isinstance(reply, dict) else {}
 
 
-def _answer(worker: str | None, reply: object) -> Answer | None:
+def _answer(worker: str | None, reply: object) -> ListOfModels | None:
     match reply:
         case {"data": list(models)}:
-            return Answer(worker, tuple(model["id"] for model in models))
+            return ListOfModels(worker, tuple(model["id"] for model in models))
         case {"error": {"code": str(code), "message": str(message), "fix": str(fix), **more}} if code in CODES:
             is_retryable = bool(more.get("retryable"))
             failure = Failure(Code(code), message, fix, recurs=not is_retryable, may_pass_elsewhere=is_retryable)
-            return Answer(worker, failure=failure)
+            return ListOfModels(worker, failure=failure)
     return None

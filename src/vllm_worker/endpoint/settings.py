@@ -3,13 +3,17 @@
 import json
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from packaging.version import Version
 
 from vllm_worker.config import start_command
 from vllm_worker.config.deployment import all_variables
 from vllm_worker.config.values import unquote
-from vllm_worker.endpoint.variables import Variables, for_planning, masked
+from vllm_worker.endpoint.shown import EXTRA_ARGS, masked
+from vllm_worker.endpoint.variables import Variables, for_planning
 from vllm_worker.failures import invalid_request, quoted
 
 Json = dict[str, Any]
@@ -17,6 +21,8 @@ Json = dict[str, Any]
 FLASHBOOT = {"on": "FLASHBOOT", "off": "OFF", "priority": "PRIORITY_FLASHBOOT"}
 LONGEST_IDLE_TIMEOUT_S = 3600
 ITS_OWN_MODEL = "true"  # as a cached model, until the URL of MODEL_NAME takes its place
+# Pools without their exclusions would clear those. Setting one limit of CUDA does not clear the other.
+_TOGETHER_IN_GPU = (("pools", "excludedTypes"), ("minCudaVersion", "allowedCudaVersions"))
 _KEYS_OF_SCALING = {"workers", "scaling", "timeout", "flashboot"}
 
 
@@ -88,6 +94,7 @@ def from_api(found: Json) -> Endpoint:
     scaling = found.get("scaling") or {}
     mounts = found.get("mounts") or {}
     usual = Endpoint()
+    min_cuda, cuda_versions = as_one_limit(gpu.get("minCudaVersion") or "", gpu.get("allowedCudaVersions") or ())
     return Endpoint(
         name=found["name"].removesuffix(" -fb"),  # the console marks FlashBoot so
         image=found.get("image") or "",
@@ -96,8 +103,8 @@ def from_api(found: Json) -> Endpoint:
         pools=tuple(gpu.get("pools") or ()),
         excluded_cards=tuple(gpu.get("excludedTypes") or ()),
         gpus=gpu.get("count") or 1,
-        min_cuda=gpu.get("minCudaVersion") or "",
-        cuda_versions=tuple(gpu.get("allowedCudaVersions") or ()),
+        min_cuda=min_cuda,
+        cuda_versions=cuda_versions,
         min_workers=workers.get("min", usual.min_workers),
         max_workers=workers.get("max", usual.max_workers),
         idle_timeout=workers.get("idleTimeout") or usual.idle_timeout,
@@ -116,6 +123,12 @@ def from_api(found: Json) -> Endpoint:
     )
 
 
+def as_one_limit(min_cuda: str, versions: Sequence[str]) -> tuple[str, tuple[str, ...]]:
+    """RunPod's Hub makes endpoints with both, which a request may not have."""
+    allowed = tuple(version for version in versions if Version(version) >= Version(min_cuda or "0"))
+    return ("", allowed) if allowed else (min_cuda, ())
+
+
 def _mounted(mounts: Json, kind: str) -> tuple[str, ...]:
     return tuple(mount["volumeId"] for mount in mounts.get(kind) or ())
 
@@ -132,7 +145,18 @@ def to_create(endpoint: Endpoint) -> Json:
 def to_update(old: Endpoint, new: Endpoint) -> Json:
     """RunPod leaves alone what a request does not name, and takes an empty value to clear a setting."""
     before = _changeable(old)
-    return _with_volumes_in_one_place({key: value for key, value in _changeable(new).items() if value != before[key]})
+    after = _changeable(new)
+    body = _changed(before, after)
+    for key in body.keys() & {"gpu", "workers"}:
+        body[key] = _changed(before[key], after[key])
+    for together in _TOGETHER_IN_GPU:
+        if body.get("gpu", {}).keys() & together:
+            body["gpu"] |= {key: after["gpu"][key] for key in together}
+    return _with_volumes_in_one_place(body)
+
+
+def _changed(before: Json, after: Json) -> Json:
+    return {key: value for key, value in after.items() if value != before.get(key)}
 
 
 def differs(old: Endpoint, new: Endpoint) -> bool:
@@ -187,7 +211,7 @@ def without_secrets(body: Json) -> Json:
     if "env" in body:
         shown["env"] = {name: masked(name, text) for name, text in body["env"].items()}
     if "args" in body:
-        shown["args"] = masked("args", body["args"])
+        shown["args"] = masked(EXTRA_ARGS, body["args"])
     return shown
 
 

@@ -13,17 +13,24 @@ from vllm_worker.endpoint.client import (
     UNFINISHED,
     CheckError,
     EndpointClient,
+    choices_in,
+    events_of,
     expect,
     is_from_the_worker,
 )
-from vllm_worker.endpoint.first_day import FirstDay
+from vllm_worker.endpoint.full_smoke import FullChecks
 from vllm_worker.endpoint.samples import SAMPLES, TEXT, Sample, is_another_task
 from vllm_worker.endpoint.settings import Json
-from vllm_worker.failures import Code, Failure
-from vllm_worker.jobs import routes, sse
+from vllm_worker.failures import Code, Failure, quoted
+from vllm_worker.jobs import routes
 from vllm_worker.logs import redact
 
+Say = Callable[[str], None]
+
 _BETWEEN_LOOKS_S = 2
+_TOKENS_FOR_A_SHORT_ANSWER = 1024  # a model may think first
+_SHORT_QUESTION = "Who are you? Answer in one sentence."
+_MOST_ADAPTERS = 8
 _TOKENS_FOR_A_CALL = 512  # a model may think first
 _QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -40,9 +47,11 @@ class Outcome:
     is_the_workers_fault: bool = False  # rather than RunPod's, or the network's
 
 
-def smoke(client: EndpointClient, timeout_s: float, *, is_full: bool = False, needs_tools: bool = True) -> Outcome:
-    """Prints a line for each check. Without `needs_tools`, an endpoint may refuse the tools that its model has."""
-    checks = _Checks(client, needs_tools)
+def smoke(
+    client: EndpointClient, timeout_s: float, say: Say, *, is_full: bool = False, needs_tools: bool = True
+) -> Outcome:
+    """Says a line for each check. Without `needs_tools`, an endpoint may refuse the tools that its model has."""
+    checks = _Checks(client, say, needs_tools)
     for check in checks.in_order(is_full):
         began_s = time.monotonic()
         try:
@@ -50,9 +59,9 @@ def smoke(client: EndpointClient, timeout_s: float, *, is_full: bool = False, ne
                 check()
         except (CheckError, Failure, httpx2.HTTPError, TimeoutError, LookupError, TypeError, ValueError) as error:
             reason = redact(f"{check.__name__}: {_in_words(error, timeout_s)}")
-            print(f"FAILED {reason}", flush=True)
+            say(f"FAILED {reason}")
             return Outcome(None, reason, not isinstance(error, Failure | httpx2.HTTPError | TimeoutError))
-        print(f"ok     {check.__name__} ({time.monotonic() - began_s:.1f} s)", flush=True)
+        say(f"ok     {check.__name__} ({time.monotonic() - began_s:.1f} s)")
     return Outcome(checks.sample)
 
 
@@ -70,12 +79,10 @@ def _missing_setting(reply: Json) -> object:
     return reply.get("error", {}).get("details", {}).get("missing_setting")
 
 
-def _remark(text: str) -> None:
-    print(f"       {text}", flush=True)
-
-
 class _Checks:
-    def __init__(self, client: EndpointClient, needs_tools: bool) -> None:
+    def __init__(self, client: EndpointClient, say: Say, needs_tools: bool) -> None:
+        self._say = say
+        self._adapters: list[str] = []
         self._client = client
         self._needs_tools = needs_tools
         self._has_queue = True
@@ -96,13 +103,15 @@ class _Checks:
         if writes_text:
             yield self.openai_stream
             yield self.chat
+        if writes_text and self._adapters:
+            yield self.adapters
         if writes_text and self._chats:
             yield self.tools
         if is_full:
-            first_day = FirstDay(self._client, self._has_queue, self._context)
+            full = FullChecks(self._client, self._has_queue, self._context, self._remark)
             if writes_text:
-                yield from (first_day.speed, first_day.long_streams, first_day.cancel)
-            yield first_day.report
+                yield from (full.speed, full.long_streams, full.cancel)
+            yield full.report
 
     def reachable(self) -> None:
         """A load balancer with no worker up yet answers 400 after two minutes, so this waits for as long as it may."""
@@ -110,7 +119,7 @@ class _Checks:
             response = self._client.send("/health")
             if is_from_the_worker(response) or response.status_code not in (400, *GATEWAY_HICCUPS):
                 break
-            _remark(f"no worker is up yet (HTTP {response.status_code}); waiting")
+            self._remark(f"no worker is up yet (HTTP {response.status_code}); waiting")
             time.sleep(_BETWEEN_LOOKS_S)
         self._has_queue = "jobs" in self._client.ask("/health")  # otherwise it is in HTTP mode
 
@@ -149,40 +158,72 @@ class _Checks:
         models = self._client.ask("/openai/v1/models")["data"]
         expect(models, "no model is listed")
         self._context = models[0].get("max_model_len") or 0
+        self._adapters = [model["id"] for model in models if model.get("parent")]
 
     def openai_stream(self) -> None:
         response = self._client.send_patiently(f"/openai{routes.COMPLETIONS}", TEXT.body | {"stream": True})
         expect(response.is_success, f"HTTP {response.status_code}")
-        events = sse.Parser().feed(response.content)
-        expect(events[-1].data is None, "the stream does not end with [DONE]")
-        expect(any(choice["text"] for event in events for choice in event.choices), "the answer is empty")
+        events = list(events_of(response))
+        expect(events[-1] is None, "the stream does not end with [DONE]")
+        expect(any(choice["text"] for choice in choices_in(events)), "the answer is empty")
 
     def chat(self) -> None:
-        reply = self._reply(routes.CHAT, {"messages": _QUESTION, "max_tokens": 16})
+        reply = self._reply(routes.CHAT, self._short_question())
         if _missing_setting(reply) == "CUSTOM_CHAT_TEMPLATE":
             self._chats = False
-            return _remark("The model has no chat template, so it serves only prompts.")
-        expect("error" not in reply, json.dumps(reply.get("error")))
-        return expect(reply["choices"][0]["message"], "the reply has no message")
+            return self._remark("The model has no chat template, so it serves only prompts.")
+        return self._remark(f"Asked who it is, it says: {quoted(self._judged(reply, 'The model'), 300)}")
+
+    def adapters(self) -> None:
+        for name in self._adapters[:_MOST_ADAPTERS]:
+            if self._chats:
+                self._judged(self._reply(routes.CHAT, self._short_question() | {"model": name}), quoted(name))
+            else:
+                reply = self._reply(routes.COMPLETIONS, TEXT.body | {"model": name})
+                expect("error" not in reply, f"{quoted(name)} fails: {json.dumps(reply.get('error'))}")
+        if self._adapters[_MOST_ADAPTERS:]:
+            self._remark(f"Only the first {_MOST_ADAPTERS} of {len(self._adapters)} adapters are called.")
+
+    def _short_question(self) -> Json:
+        tokens = min(_TOKENS_FOR_A_SHORT_ANSWER, self._context // 2 or _TOKENS_FOR_A_SHORT_ANSWER)
+        return {"messages": [{"role": "user", "content": _SHORT_QUESTION}], "max_tokens": tokens, "seed": 0}
+
+    def _judged(self, reply: Json, who: str) -> str:
+        """Returns the answer."""
+        expect("error" not in reply, f"{who} fails: {json.dumps(reply.get('error'))}")
+        choice = reply["choices"][0]
+        content = (choice["message"].get("content") or "").strip()
+        if choice["finish_reason"] != "length":
+            expect(content, f"{who} finished a reply with no content. Check REASONING_PARSER and the chat template.")
+        elif content:
+            self._remark(
+                f"{who} did not stop after a short question. Its template may not end turns as it was trained to."
+            )
+        else:
+            self._remark(f"{who} was still thinking when its tokens ran out. ENABLE_THINKING=false answers at once.")
+        return content
+
+    def _remark(self, text: str) -> None:
+        self._say(f"       {text}")
 
     def tools(self) -> None:
         """A model has tools if they make its prompt longer."""
         body: Json = {"messages": _QUESTION, "tools": [_TOOL]}
         tokens = self._reply(routes.TOKENIZE, body).get("count", 0)
         if tokens <= self._reply(routes.TOKENIZE, {"messages": _QUESTION}).get("count", 0):
-            return _remark("The model has no tools, so none is called.")
+            return self._remark("The model has no tools, so none is called.")
         if tokens >= self._context:
-            return _remark("The context is too short for a tool, so none is called.")
+            return self._remark("The context is too short for a tool, so none is called.")
         reply = self._reply(routes.CHAT, body | {"max_tokens": min(_TOKENS_FOR_A_CALL, self._context - tokens)})
         error = reply.get("error")
         if error and _missing_setting(reply) == "TOOL_CALL_PARSER":
             complaint = f"The model has tools, but the endpoint refuses them. {error['fix']}"
             expect(not self._needs_tools, complaint)
-            return _remark(complaint)
+            return self._remark(complaint)
         expect(not error, json.dumps(error))
         if reply["choices"][0]["message"].get("tool_calls"):
-            return _remark("The model called the tool.")
-        return _remark("The model answered without a call. If it never makes one, check TOOL_CALL_PARSER.")
+            return self._remark("The model called the tool.")
+        return self._remark("The model answered without a call. If it never makes one, check TOOL_CALL_PARSER.")
 
     def _reply(self, route: str, body: Json) -> Json:
         """A queue's gateway loses the cause of a failure, so there this is a job."""

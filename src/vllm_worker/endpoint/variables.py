@@ -1,4 +1,4 @@
-"""An endpoint's variables: which of this machine's go along, which hold secrets, and which name local files."""
+"""An endpoint's variables: which are settings, which name local files, and which only a worker can read."""
 
 import os
 import re
@@ -6,22 +6,20 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from vllm_worker.config import worker_vllm
+from vllm_worker.config import start_command, worker_vllm
+from vllm_worker.config.flag_reader import read_config_file
 from vllm_worker.config.flags import is_reserved
 from vllm_worker.config.references import is_only_on_a_volume
 from vllm_worker.config.schema import Schema, shipped_schema
+from vllm_worker.config.secrets import REFERENCE
 from vllm_worker.config.settings import VARIABLES
-from vllm_worker.config.sources import read_config_file
 from vllm_worker.config.template import is_path, read_chat_template
 from vllm_worker.config.values import tidy, unquote, variable_name
+from vllm_worker.endpoint.shown import EXTRA_ARGS, arguments_in
 from vllm_worker.failures import invalid_config
-from vllm_worker.logs import is_secret_name, looks_secret
 
 Variables = dict[str, str]
 
-SECRET_REFERENCE = re.compile(r"\{\{\s*RUNPOD_SECRET_[\w.-]+\s*\}\}")
-_SECRET_FLAG = re.compile(r"(--(api|hf)[-_][kt]\w*[\s=\",]+)\S+(?:\s+(?!--?[A-Za-z])\S+)*", re.IGNORECASE)
-_PASSWORD_IN_A_URL = re.compile(r"(://[^/\s:@]*:)[^/\s@]+(?=@)")
 _CONFIG_FLAG = re.compile(r"""(?<!\S)--config[\s=]+("[^"]*"|'[^']*'|\S+)""")
 _MACHINE_SPECIFIC = re.compile(
     r"ENGINE_\w*(PYTHON|METHOD)|BASE_PATH|BAKED_MODEL_DIR|DOWNLOAD_DIR|PORT\w*|HTTP_HOST"
@@ -48,25 +46,7 @@ def current(variables: Mapping[str, str]) -> Variables:
 
 
 def is_reference(text: str) -> bool:
-    return bool(SECRET_REFERENCE.search(text))
-
-
-def masked(name: str, text: str) -> str:
-    if is_reference(text) or not text:
-        return text
-    if is_secret_name(name) or looks_secret(text):
-        return "***"
-    return _PASSWORD_IN_A_URL.sub(r"\1***", _SECRET_FLAG.sub(r"\1***", text))
-
-
-def holds_secret(name: str, text: str) -> bool:
-    """A reference to one of RunPod's secrets is none."""
-    return masked(name, text) != text
-
-
-def secret_flags(arguments: str) -> dict[str, str]:
-    """Returns each flag of `vllm serve` that gives a key or a token, with its values, by its kind."""
-    return {flag[2].lower(): flag[0] for flag in _SECRET_FLAG.finditer(arguments)}
+    return bool(REFERENCE.search(text))
 
 
 def with_local_files(variables: Mapping[str, str], folder: Path = Path()) -> Variables:
@@ -117,19 +97,25 @@ def _joined(variables: Variables, content: Variables, *, content_wins: bool) -> 
 
 
 def for_planning(variables: Mapping[str, str]) -> Variables:
-    """Leaves out what only a worker can read: RunPod's secrets, and files of settings on a volume.
-
-    Where the token is one of those secrets, this machine's own reads the Hub.
-    """
+    """Leaves out what only a worker can read: RunPod's secrets, and files of settings on a volume."""
     readable = {name: text for name, text in variables.items() if not is_reference(text)}
-    own_token = os.environ.get("HF_TOKEN", "")
-    if is_reference(variables.get("HF_TOKEN", "")) and own_token and not is_reference(own_token):
-        readable["HF_TOKEN"] = own_token
+    for name in (EXTRA_ARGS, start_command.VARIABLE):
+        if is_reference(variables.get(name, "")):
+            readable[name] = " ".join(
+                each.text for each in arguments_in(variables[name]) if not is_reference(each.text)
+            )
     if is_only_on_a_volume(unquote(readable.get("VLLM_CONFIG_FILE", ""))):
         del readable["VLLM_CONFIG_FILE"]
     if "VLLM_EXTRA_ARGS" in readable:
         readable["VLLM_EXTRA_ARGS"] = _CONFIG_FLAG.sub(_unless_on_a_volume, readable["VLLM_EXTRA_ARGS"])
     return readable
+
+
+def with_the_way_to_the_hub(variables: Mapping[str, str]) -> Variables:
+    """This machine's token and cache read the model. They are never a part of an endpoint."""
+    its_own = {name: text for name, text in os.environ.items() if name.startswith("HF_") and name != "HF_OVERRIDES"}
+    stated = {name: text for name, text in variables.items() if text and name != "ENGINE_PYTHON"}
+    return for_planning(its_own) | stated
 
 
 def _unless_on_a_volume(flag: re.Match[str]) -> str:

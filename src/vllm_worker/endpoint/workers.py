@@ -16,7 +16,7 @@ _PULLS = (
         "Check the image's name and tag, and that it has been pushed.",
     ),
     (
-        r"(^|: )unauthorized\b|pull access denied|denied: |IMAGE_AUTH_ERROR",
+        r"(^|: )(unauthorized\b|denied: )|pull access denied|IMAGE_AUTH_ERROR",
         "The registry refused to give RunPod the image. It is private, or its name is wrong.",
         "Add a credential under Settings, Container Registry Auth, and pass its name with --registry.",
     ),
@@ -25,12 +25,14 @@ _PULLS = (
         "The image was built for another processor than amd64.",
         "Build it again with --platform linux/amd64.",
     ),
-    (
-        r"toomanyrequests",
-        "The registry limits how often the image may be pulled without signing in.",
-        "Add a credential under Settings, Container Registry Auth, and pass its name with --registry.",
-    ),
 )
+_PULL_LIMIT = Failure(
+    Code.DOWNLOAD_FAILED,
+    "The registry limits how often the image may be pulled without signing in.",
+    "Wait, or add a credential under Settings, Container Registry Auth, and pass its name with --registry.",
+    cause=Cause(phase="pull"),
+)
+_PULL_GOES_ON = re.compile(r"Pull complete|Download complete|Downloading|Extracting|Status: |start container")
 
 THROTTLED = Failure(
     Code.GPU_UNAVAILABLE,
@@ -60,15 +62,18 @@ def has_unhealthy(workers: list[Json]) -> bool:
 
 
 def failed_pull(log: str) -> Failure | None:
+    """An error counts only if the pull has not gone on since."""
+    since = _PULL_GOES_ON.split(log)[-1]
+    if re.search(r'INFO worker: |"source": "worker"', log):
+        return None
     for pattern, message, fix in _PULLS:
-        if re.search(pattern, log, re.MULTILINE):
+        if re.search(pattern, since, re.MULTILINE):
             return Failure(Code.INVALID_CONFIG, message, fix, cause=Cause(phase="pull"))
-    return None
+    return _PULL_LIMIT if "toomanyrequests" in since else None
 
 
 def cause_in(log: str) -> Failure | None:
-    """A pull that has failed counts only if the worker never came to run."""
-    return diagnose_log(log) or (None if "INFO worker: " in log else failed_pull(log))
+    return diagnose_log(log) or failed_pull(log)
 
 
 def first_cause(api: RunPodApi, endpoint: str, workers: list[Json]) -> Failure | None:

@@ -11,7 +11,7 @@ from vllm_worker.engine.client import Client
 from vllm_worker.engine.engine_process import EngineProcess
 from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.trial import Trial, trial_for
-from vllm_worker.failures import Failure
+from vllm_worker.failures import Failure, Problem
 from vllm_worker.model.parts import Metadata
 
 
@@ -26,7 +26,7 @@ class StartReport:
     idle_gpus: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Engine:
     """A running engine, as jobs and the supervisor see it."""
 
@@ -36,7 +36,7 @@ class Engine:
     metadata: Metadata
     options: Options  # as vLLM got them
     passed_trial: bool = False  # a first engine gets none
-    takes_tools: bool = True  # as far as is known, its chat template shows them to the model
+    tools_refusal: Problem | None = None  # why the model could make no call by its own choice
     gpu: str = ""
     report: StartReport = field(default_factory=StartReport)
 

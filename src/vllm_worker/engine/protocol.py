@@ -108,6 +108,8 @@ class Facts:
     tasks: tuple[str, ...] = ()
     kv_bytes: int = 0  # on each GPU, or 0 if that is not known
     features: tuple[str, ...] = ()
+    vocabulary: int = 0
+    embedding_size: int = 0
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ _STEP_COUNTERS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total", "v
 
 
 @dataclass(frozen=True)
-class Usage:
+class Counters:
     """What all of an engine's processes have used so far."""
 
     cpu_s: float = 0
@@ -35,7 +35,7 @@ class Activity:
     waits_for_disk: bool = False
 
     @classmethod
-    def between(cls, before: Usage, after: Usage, seconds: float) -> "Activity":
+    def between(cls, before: Counters, after: Counters, seconds: float) -> "Activity":
         gained_bytes = max(after.read_bytes - before.read_bytes, after.resident_bytes - before.resident_bytes)
         return cls(
             computes=abs(after.cpu_s - before.cpu_s) > seconds / 10,
@@ -79,7 +79,7 @@ class Meter:
 
     def __init__(self, root_pid: int) -> None:
         self._root_pid = root_pid
-        self._last: Usage | None = None
+        self._last: Counters | None = None
 
     @property
     def saw_a_stopped_process(self) -> bool:
@@ -88,7 +88,7 @@ class Meter:
     def activity_in(self, seconds: float) -> Activity:
         """`seconds` have passed since the last look. The first look shows no activity."""
         before = self._last
-        self._last = usage_of(self._root_pid)
+        self._last = counters_of(self._root_pid)
         if before is None:
             return Activity()
         return Activity.between(before, self._last, seconds)
@@ -97,7 +97,7 @@ class Meter:
         self._last = None
 
 
-def usage_of(root_pid: int) -> Usage:
+def counters_of(root_pid: int) -> Counters:
     cpu_s = helper_cpu_s = 0.0
     read_bytes = resident_bytes = 0
     states = set()
@@ -114,7 +114,7 @@ def usage_of(root_pid: int) -> Usage:
                 read_bytes += process.io_counters().read_chars
     is_stopped = psutil.STATUS_STOPPED in states
     waits_for_disk = psutil.STATUS_DISK_SLEEP in states
-    return Usage(cpu_s, helper_cpu_s, read_bytes, resident_bytes, is_stopped, waits_for_disk)
+    return Counters(cpu_s, helper_cpu_s, read_bytes, resident_bytes, is_stopped, waits_for_disk)
 
 
 def shared_segments(root_pid: int) -> set[Path]:

@@ -198,7 +198,8 @@ def cheapest_pool(case: Case, counts: Sequence[int] = GPU_COUNTS, more_than_byte
     """Goes by memory alone, for one request at a time."""
     found = []
     for pool in POOLS:
-        large_enough = [count for count in counts if count * pool.hardware().total_bytes > 1.1 * more_than_bytes]
+        allowed = [count for count in counts if count <= pool.most_gpus]
+        large_enough = [count for count in allowed if count * pool.hardware().total_bytes > 1.1 * more_than_bytes]
         if large_enough:
             found.append(plan_on_pool(case, pool, large_enough))
     found = [each for each in found if is_comfortable(each.plan, case)]

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from vllm_worker.config.access import is_serverless
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import Options
 from vllm_worker.config.front_end import is_on
@@ -13,7 +14,6 @@ from vllm_worker.config.values import parse_int
 from vllm_worker.fit.hardware import Hardware
 from vllm_worker.model.parts import Metadata
 
-MOST_CONCURRENCY = 128  # the SDK's heartbeat names every job in its URL, and servers often stop at 8 KB
 SIZE_OPTIONS = tuple(
     f"{kind}_parallel_size" for kind in ("tensor", "pipeline", "data", "prefill_context", "decode_context")
 )
@@ -66,7 +66,7 @@ class Case:
         settings = deployment.settings
         return cls(
             metadata,
-            deployment.options,
+            deployment.options | ({"enable_lora": True} if metadata.tune else {}),
             hardware,
             schema,
             use_all_gpus=settings.use_all_gpus,
@@ -75,7 +75,7 @@ class Case:
             unjudged_arguments=tuple(deployment.raw_arguments),
             adapters_on_request=bool(settings.lora_sources),
             start_mode=settings.start_mode,
-            is_serverless=_is_serverless(deployment),
+            is_serverless=_starts_often(deployment),
             has_fused_norm="fused_norm" in settings.features,
         )
 
@@ -88,12 +88,10 @@ class Case:
         return replace(self, hardware=hardware, options=options, use_all_gpus=True)
 
 
-def _is_serverless(deployment: Deployment) -> bool:
-    """RunPod gives every worker a Pod's id, and a serverless one its endpoint's too."""
-    env = deployment.env
-    if "RUNPOD_ENDPOINT_ID" in env or "RUNPOD_WEBHOOK_GET_JOB" in env:
-        return True
-    return "RUNPOD_POD_ID" not in env and deployment.settings.worker_mode == "queue"
+def _starts_often(deployment: Deployment) -> bool:
+    """A queue's worker that is on no Pod is being planned or tried for serverless."""
+    is_for_a_queue = "RUNPOD_POD_ID" not in deployment.env and deployment.settings.worker_mode == "queue"
+    return is_serverless(deployment.env) or is_for_a_queue
 
 
 # In memory.py, choices.py and quantization.py.

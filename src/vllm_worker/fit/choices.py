@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, field
 
-from vllm_worker.config.flags import AUTO, AUTO_CONTEXT, Options
+from vllm_worker.config.flags import Options
 from vllm_worker.failures import Code, Failure, Problem, invalid_config
 from vllm_worker.fit import memory, start_mode
 from vllm_worker.fit.case import OTHER_GPUS, OTHER_MODEL, Case, Parallel
 from vllm_worker.fit.engine_checks import needs_expert_parallel, sequences_with_state, splits_cleanly
-from vllm_worker.fit.parsers import HARMLESS_TOOL_PARSERS, contradicts, parsers_for
+from vllm_worker.fit.parser_choice import notes_on_parsers, options_with_parsers
 from vllm_worker.fit.quantization import flag_for_engine
 from vllm_worker.model.shape import Shape
 from vllm_worker.units import GIB, gib
@@ -26,7 +26,7 @@ class Choices:
 
 def choose(case: Case) -> Choices:
     """Raises Failure for explicit values that cannot work here."""
-    choices = with_parsers(case)
+    choices = Choices(options_with_parsers(case), list(notes_on_parsers(case)))
     if choices.options.get("enable_auto_tool_choice") and "tool_call_parser" not in choices.options:
         fix = "Set TOOL_CALL_PARSER to the parser that the model's card names."
         raise invalid_config([Problem("TOOL_CALL_PARSER", "ENABLE_AUTO_TOOL_CHOICE needs TOOL_CALL_PARSER.", fix)])
@@ -93,42 +93,6 @@ def _adapter_slots(choices: Choices) -> None:
     options.setdefault("max_loras", _SLOTS_ON_REQUEST)
     options.setdefault("max_cpu_loras", _SLOTS_ON_REQUEST * options["max_loras"])
     options.setdefault("max_lora_rank", _RANK_ON_REQUEST)
-
-
-def with_parsers(case: Case) -> Choices:
-    """Returns the user's options, with `auto` resolved. It cannot fail, so a refusal shows the choice too."""
-    choices = Choices({"max_model_len": AUTO_CONTEXT} | case.options)
-    options = choices.options
-    found = parsers_for(case.metadata, case.metadata.chat_template)
-    tool = _if_offered(found.tool, case.schema.tool_parsers)
-    reasoning = _if_offered(found.reasoning, case.schema.reasoning_parsers)
-    if case.metadata.missing_tokens.intersection(case.schema.reasoning_tokens.get(reasoning or "", ())):
-        reasoning = None
-    if "tool_call_parser" not in options and options.get("enable_auto_tool_choice") is not False:
-        if tool in HARMLESS_TOOL_PARSERS or (tool and options.get("enable_auto_tool_choice")):
-            options["tool_call_parser"] = tool
-        elif tool:
-            choices.notes.append(f"The model can call tools. TOOL_CALL_PARSER=auto turns that on ({tool}).")
-    if "reasoning_parser" not in options and reasoning and found.tool != "openai":  # vLLM sets gpt-oss's itself
-        choices.notes.append(f"The model thinks aloud. REASONING_PARSER=auto moves that out of content ({reasoning}).")
-    has_plugin = "tool_parser_plugin" in options or "reasoning_parser_plugin" in options
-    for name, parser in (("tool_call_parser", tool), ("reasoning_parser", reasoning)):
-        if options.get(name) == AUTO:
-            options[name] = parser
-        elif parser and name in case.options and not has_plugin and contradicts(options[name], parser):
-            choices.notes.append(
-                f"{name.upper()} is {options[name]}, but the model's files call for {parser}, so its output may "
-                f"stay unparsed. Set {name.upper()}=auto."
-            )
-    if "tool_call_parser" in options:
-        is_wanted = options.get("enable_auto_tool_choice", True)
-        options["enable_auto_tool_choice"] = is_wanted if options["tool_call_parser"] else None
-    choices.options = {name: value for name, value in options.items() if value is not None}
-    return choices
-
-
-def _if_offered(parser: str | None, offered: frozenset[str]) -> str | None:
-    return parser if parser in offered or not offered else None
 
 
 def splits_evenly(shape: Shape, gpus: int) -> bool:

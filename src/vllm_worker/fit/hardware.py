@@ -49,6 +49,11 @@ class Card:
     def is_slice(self) -> bool:
         return " MIG " in self.runpod_id
 
+    @property
+    def starts_slowly(self) -> bool:
+        """vLLM's FlashAttention has no machine code for sm_120, so the driver compiles it at a host's first start."""
+        return self.capability >= 12
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -59,12 +64,20 @@ class Pool:
     sold_out: tuple[Card, ...] = ()  # as RunPod's catalogue has it just now
 
     @property
+    def most_gpus(self) -> int:
+        return 2 if self.id == "ADA_32_PRO" else max(GPU_COUNTS)
+
+    @property
     def is_sold_out(self) -> bool:
         return all(card in self.sold_out for card in self.cards)
 
     def only(self, cards: Sequence[Card]) -> "Pool":
         left_out = tuple(card for card in self.cards if card not in cards)
         return replace(self, cards=tuple(cards), excluded=self.excluded + left_out)
+
+    def without_slices(self) -> "Pool":
+        whole = [card for card in self.cards if not card.is_slice]
+        return self.only(whole) if whole else self
 
     def hardware(self, count: int = 1) -> Hardware:
         """A worker can land on any card of its pool, so the plan is for the worst of them."""
@@ -92,6 +105,7 @@ def _pool(pool_id: str, usd_per_hour: float, *cards: Card) -> Pool:
 
 PRICES_AS_OF = "November 2026"
 GPU_COUNTS = (1, 2, 4, 8)
+_BLACKWELL_4500 = "NVIDIA RTX PRO 4500 Blackwell"
 _BLACKWELL_6000 = "NVIDIA RTX PRO 6000 Blackwell"
 # Sizes are the smallest seen in public start-up logs; a card with no log has that of its nearest kin. A slice has
 # its share of the card's rates, and a little less than its share of the memory. Cheapest first.
@@ -113,13 +127,20 @@ POOLS = (
         Card("MIG 1g.24gb", 23.0, 12.0, f"{_BLACKWELL_6000} Server Edition MIG 1g.24gb", Rates(399, 117, 64)),
     ),
     _pool(
+        "BLACKWELL_32",
+        1.15,
+        Card("RTX PRO 4500", 31.34, 12.0, _BLACKWELL_4500, Rates(800, 203, 64)),
+        Card("RTX PRO 4500 Server", 31.34, 12.0, f"{_BLACKWELL_4500} Server Edition", Rates(800, 203, 64)),
+        Card("MIG 1g.34gb", 30.5, 10.3, "NVIDIA B300 SXM6 AC MIG 1g.34gb", Rates(962, 321, 64)),
+    ),
+    _pool(
         "AMPERE_48",
         1.224,
         Card("A40", 44.35, 8.6, "NVIDIA A40", Rates(696, 150, 32)),
         Card("RTX A6000", 47.4, 8.6, "NVIDIA RTX A6000", Rates(768, 155, 32)),
     ),
     _pool("ADA_24", 1.34, Card("RTX 4090", 23.52, 8.9, "NVIDIA GeForce RTX 4090", Rates(1008, 165, 32))),
-    _pool("ADA_32_PRO", 1.79, Card("RTX 5090", 31.34, 12.0, "NVIDIA GeForce RTX 5090", Rates(1792, 210, 64))),
+    _pool("ADA_32_PRO", 1.89, Card("RTX 5090", 31.34, 12.0, "NVIDIA GeForce RTX 5090", Rates(1792, 210, 64))),
     _pool(
         "ADA_48_PRO",
         1.89,
@@ -130,36 +151,31 @@ POOLS = (
     ),
     _pool(
         "AMPERE_80",
-        2.72,
+        2.99,
         Card("A100", 79.25, 8.0, "NVIDIA A100-SXM4-80GB", Rates(2039, 312, 300)),
         Card("A100 PCIe", 79.25, 8.0, "NVIDIA A100 80GB PCIe", Rates(1935, 312, 32)),
     ),
     _pool(
         "BLACKWELL_96",
-        3.49,
+        3.69,
         Card("RTX PRO 6000", 94.97, 12.0, f"{_BLACKWELL_6000} Server Edition", Rates(1597, 468, 64)),
         Card("RTX PRO 6000 Workstation", 94.97, 12.0, f"{_BLACKWELL_6000} Workstation Edition", Rates(1792, 504, 64)),
         Card("RTX PRO 6000 Max-Q", 94.97, 12.0, f"{_BLACKWELL_6000} Max-Q Workstation Edition", Rates(1792, 439, 64)),
     ),
     _pool(
         "ADA_80_PRO",
-        5.39,
+        5.89,
         Card("H100", 79.11, 9.0, "NVIDIA H100 80GB HBM3", Rates(3350, 989, 450)),
         Card("H100 PCIe", 79.11, 9.0, "NVIDIA H100 PCIe", Rates(2000, 756, 64)),
         Card("H100 NVL", 93.02, 9.0, "NVIDIA H100 NVL", Rates(3900, 835, 64)),
     ),
-    _pool(
-        "HOPPER_141",
-        5.93,
-        Card("H200", 139.8, 9.0, "NVIDIA H200", Rates(4800, 989, 450)),
-        Card("H200 NVL", 139.8, 9.0, "NVIDIA H200 NVL", Rates(4800, 835, 64)),
-    ),
-    _pool("BLACKWELL_180", 8.64, Card("B200", 178.34, 10.0, "NVIDIA B200", Rates(7700, 2250, 900))),
+    _pool("HOPPER_141", 6.99, Card("H200", 139.8, 9.0, "NVIDIA H200", Rates(4800, 989, 450))),
+    _pool("BLACKWELL_180", 10.79, Card("B200", 178.34, 10.0, "NVIDIA B200", Rates(7700, 2250, 900))),
+    _pool("BLACKWELL_288", 11.99, Card("B300", 267.7, 10.3, "NVIDIA B300 SXM6 AC", Rates(7700, 2250, 900))),
 )
-# The ids of their pools are not published; the catalogue has them.
+# Pods have these cards, and no serverless pool does.
 UNNAMED_POOLS = (
-    _pool("", 1.15, Card("RTX PRO 4500", 31.34, 12.0, "NVIDIA RTX PRO 4500 Blackwell", Rates(800, 203, 64))),
-    _pool("", 9.98, Card("B300", 267.7, 10.3, "NVIDIA B300 SXM6 AC", Rates(7700, 2250, 900))),
+    Pool("", None, (Card("H200 NVL", 139.8, 9.0, "NVIDIA H200 NVL", Rates(4800, 835, 64)),)),
     Pool("", None, (Card("A100 40GB", 39.39, 8.0, "NVIDIA A100-SXM4-40GB", Rates(1555, 312, 300)),)),
 )
 CARDS = tuple(card for pool in (*POOLS, *UNNAMED_POOLS) for card in pool.cards)
@@ -188,6 +204,8 @@ def find_pool(name: str, pools: Sequence[Pool] = POOLS) -> Pool:
     by_card = {card: pool.only([card]) for pool in (*POOLS, *UNNAMED_POOLS, *pools) for card in pool.cards}
     known = {pool.id: pool for pool in pools} | {card.name: pool for card, pool in by_card.items()}
     by_runpod_id = {card.runpod_id: pool for card, pool in by_card.items()}
+    if name in by_runpod_id:
+        return by_runpod_id[name]
     for key in (_bare(name), _bare(name).replace("pcie", "")):
         for known_name, pool in (known | by_runpod_id).items():
             if _bare(known_name) == key:

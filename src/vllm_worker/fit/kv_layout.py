@@ -1,5 +1,6 @@
 """What a request takes of the KV cache, in the blocks that vLLM makes. tests/cuda/caches.py holds it to vLLM's own."""
 
+import bisect
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -48,15 +49,7 @@ class KvLayout:
         return 1 + int((cache_bytes - first_bytes) // replace(self, in_flight_tokens=1).request_bytes(tokens))
 
     def longest_context(self, cache_bytes: float, limit: int) -> int:
-        shortest = 0
-        longest = limit
-        while shortest < longest:
-            middle = (shortest + longest + 1) // 2
-            if self.request_bytes(middle) <= cache_bytes:
-                shortest = middle
-            else:
-                longest = middle - 1
-        return shortest
+        return bisect.bisect_right(range(1, limit + 1), cache_bytes, key=self.request_bytes)
 
     def capacity_tokens(self, cache_bytes: float, context: int) -> int:
         """vLLM's "KV cache size": the requests of this length that fit, times their length."""

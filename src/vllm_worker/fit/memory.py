@@ -27,8 +27,6 @@ _GEMMA4_VIDEO_TOKENS = 2496  # vLLM makes its step long enough for one
 _SPARSE_FP8_VALUE_BYTES = 656 / 576  # with scales, and the rotary part in 16 bits
 _STATE_DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _CPU_RUNTIME_BYTES = 1.0 * GIB
-_LEAST_SHARE = 0.98
-_LEAST_SHARE_OF_A_GUESS = 0.8
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,6 @@ class Budget:
     runtime_bytes: float  # kernels' workspaces and NCCL's buffers, which stay after the profile run
     fixed_kv_bytes: float | None
     kv_layout: KvLayout
-    least_weight_bytes: float = 0  # under the kindest assumptions
     offloaded_bytes: float = 0
 
     @property
@@ -110,7 +107,6 @@ def estimate(metadata: Metadata, options: Options, hardware: Hardware, *, sized_
         runtime_bytes=_runtime_bytes(shape, batch, hardware, tensor, context) if on_gpu else _CPU_RUNTIME_BYTES,
         fixed_kv_bytes=fixed_kv_bytes,
         kv_layout=layout,
-        least_weight_bytes=max(0, weight_bytes * _least_share(checkpoint, options) - offloaded),
         offloaded_bytes=offloaded,
     )
 
@@ -172,17 +168,6 @@ def _offloaded_bytes(weight_bytes: float, shape: Shape | None, options: Options)
         away = layers // group * options.get("offload_num_in_group", 1) - options.get("offload_prefetch_step", 1)
         return float(weight_bytes * min(1, max(0, away / layers)))
     return float(min(weight_bytes, options.get("cpu_offload_gb", 0) * GIB))
-
-
-def _least_share(checkpoint: Checkpoint, options: Options) -> float:
-    weights = checkpoint.weights
-    shape = checkpoint.shape
-    share = (_LEAST_SHARE_OF_A_GUESS if weights.guessed else _LEAST_SHARE) - weights.doubtful_share
-    if 0 in options.get("limit_mm_per_prompt", {}).values():  # a tower that nothing can reach is not loaded
-        share -= weights.encoder_share
-    if shape and not shape.tied_head and (options.get("runner") == "pooling" or "convert" in options):
-        share -= shape.vocab * shape.hidden / shape.parameters  # nor is the output head
-    return share
 
 
 def _allowed_bytes(options: Options, hardware: Hardware, activation_bytes: float, sized_after_warmup: bool) -> float:

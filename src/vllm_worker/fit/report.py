@@ -36,7 +36,10 @@ def verdict(plan: Plan) -> str:
 def headline(case: Case, plan: Plan) -> str:
     hardware = case.hardware
     machine = f"{hardware.count} x {hardware.name} ({gib(hardware.total_bytes)} GiB)"
-    return f"{case.metadata.checkpoint.name} on {machine}: {verdict(plan)}"
+    name = case.metadata.checkpoint.name
+    if case.metadata.tune:
+        name = f"{case.metadata.tune}, an adapter of {name},"
+    return f"{name} on {machine}: {verdict(plan)}"
 
 
 def choices(plan: Plan) -> list[str]:

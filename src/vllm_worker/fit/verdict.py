@@ -3,25 +3,24 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from vllm_worker.config import images
 from vllm_worker.config.flags import AUTO_CONTEXT, Options
-from vllm_worker.failures import Cause, Code, Failure, quoted
+from vllm_worker.failures import Code, Failure
+from vllm_worker.fit.architecture import check_architecture
 from vllm_worker.fit.case import OTHER_MODEL, Case, Parallel, unknowns
-from vllm_worker.fit.choices import choose, tensor_sizes, with_parsers
+from vllm_worker.fit.choices import choose, tensor_sizes
 from vllm_worker.fit.engine_checks import doubts_beyond_memory
 from vllm_worker.fit.memory import Budget, estimate
+from vllm_worker.fit.parser_choice import check_reasoning_parser, check_vocabulary, options_with_parsers
 from vllm_worker.fit.quantization import check_precision
-from vllm_worker.units import GIB, MIB, gib
+from vllm_worker.fit.refusal import check_host, check_memory
+from vllm_worker.units import MIB, gib
 
 Verdict = Literal["fits", "tight", "no_fit"]
 
 CONTEXT_FLOOR = 1024  # a context chosen for the user is of no use below this
-# A refusal must hold under the kindest assumptions, and "fits" under harsh ones.
-_LEAST_OVERHEAD_BYTES = 0.15 * GIB
+# "fits" must hold under harsh assumptions.
 _MOST_OVERHEAD_FACTOR = 1.75
-_LEAST_HOST_BYTES_PER_GPU = 1.5 * GIB
 _SHARED_MEMORY_BYTES_PER_GPU = 256 * MIB
-_TOO_LARGE = Cause(is_about_size=True)
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def make_plan(case: Case) -> Plan:
         notes = choices.notes
         failure = None
     except Failure as bad_value:
-        options = with_parsers(case).options
+        options = options_with_parsers(case)
         notes = []
         failure = bad_value
     checkpoint = case.metadata.checkpoint
@@ -68,7 +67,7 @@ def make_plan(case: Case) -> Plan:
         context = budget.kv_layout.longest_context(budget.kv_bytes, checkpoint.context_limit or 0) if knows_cache else 0
     failure = _check_model(case) or failure
     if not unknown:
-        failure = failure or _check_memory(case, budget, needed_context) or _check_host(case, budget, options)
+        failure = failure or check_memory(case, budget, needed_context) or check_host(case, budget, options)
     chosen = {name: value for name, value in options.items() if case.options.get(name) != value}
     if failure:
         return Plan("no_fit", options, budget, context, _blame_other_process(case, failure), notes, chosen, knows_cache)
@@ -85,6 +84,7 @@ def _check_model(case: Case) -> Failure | None:
         check_architecture(case)
         or check_precision(checkpoint, case.options, case.hardware, case.schema)
         or check_vocabulary(case)
+        or check_reasoning_parser(case)
         or _check_context_limit(case)
     )
 
@@ -99,58 +99,6 @@ def _check_context_limit(case: Case) -> Failure | None:
         f"MAX_MODEL_LEN is {asked}, but the model's own limit is {limit} tokens.",
         f"Set MAX_MODEL_LEN={limit} or unset it. If the model's card describes YaRN, ROPE_SCALING extends the limit.",
         {"max_model_len": asked, "model_limit": limit},
-    )
-
-
-def _check_memory(case: Case, budget: Budget, context: int) -> Failure | None:
-    checkpoint = case.metadata.checkpoint
-    hardware = case.hardware
-    most_kv_bytes = budget.allowed_bytes - budget.least_weight_bytes - _LEAST_OVERHEAD_BYTES
-    device = "memory" if hardware.device == "cpu" else f"{hardware.name} ({gib(hardware.total_bytes)} GiB)"
-    figures = {
-        "weights_gib_per_gpu": gib(budget.weight_bytes),
-        "usable_gib_per_gpu": gib(budget.allowed_bytes),
-        "total_gib_per_gpu": gib(hardware.total_bytes),
-        "gpus": hardware.count,
-    }
-    if most_kv_bytes <= (budget.fixed_kv_bytes or 0):
-        cache = f" and a KV cache of {gib(budget.fixed_kv_bytes)} GiB" if budget.fixed_kv_bytes else ""
-        message = (
-            f"{checkpoint.name} needs {gib(budget.weight_bytes)} GiB for its weights{cache}"
-            f"{' on each GPU' if hardware.count > 1 else ''}, "
-            f"but vLLM can use {gib(budget.allowed_bytes)} GiB of the {device}."
-        )
-        return Failure(
-            Code.MODEL_DOES_NOT_FIT, message, "Choose a smaller model or larger GPUs.", figures, cause=_TOO_LARGE
-        )
-    least_request_bytes = budget.kv_layout.request_bytes(context, at_least=True)
-    if least_request_bytes > (budget.fixed_kv_bytes or most_kv_bytes):
-        needed = gib(budget.kv_layout.request_bytes(context))
-        left = gib(max(0, budget.kv_bytes))
-        explicit = case.options.get("max_model_len", AUTO_CONTEXT) != AUTO_CONTEXT
-        return Failure(
-            Code.CONTEXT_DOES_NOT_FIT if explicit else Code.MODEL_DOES_NOT_FIT,
-            f"One request of {context} tokens needs {needed} GiB of KV cache, but the cache gets about {left} GiB "
-            f"beside {gib(budget.weight_bytes)} GiB of weights in the {device}.",
-            "Choose a smaller model or larger GPUs.",
-            figures | {"max_model_len": context, "kv_needed_gib": needed, "kv_cache_gib_per_gpu": left},
-            cause=_TOO_LARGE,
-        )
-    return None
-
-
-def _check_host(case: Case, budget: Budget, options: Options) -> Failure | None:
-    ram_bytes = case.hardware.host_ram_bytes
-    if case.hardware.device == "cpu" or ram_bytes is None:
-        return None
-    needed_bytes = Parallel.of(options).gpus * (_LEAST_HOST_BYTES_PER_GPU + budget.offloaded_bytes)
-    if needed_bytes <= ram_bytes:
-        return None
-    return Failure(
-        Code.HOST_OUT_OF_MEMORY,
-        f"The engine needs at least {gib(needed_bytes)} GiB of RAM, and the container has {gib(ram_bytes)} GiB.",
-        "Lower CPU_OFFLOAD_GB, or choose a worker with more RAM.",
-        {"needed_gib": gib(needed_bytes), "ram_gib": gib(ram_bytes)},
     )
 
 
@@ -208,51 +156,6 @@ def _host_doubts(case: Case, options: Options) -> list[str]:
             f"The container's {gib(hardware.host_ram_bytes)} GiB of RAM is less than the largest weight file."
         )
     return doubts
-
-
-def check_architecture(case: Case) -> Failure | None:
-    schema = case.schema
-    checkpoint = case.metadata.checkpoint
-    names = checkpoint.architectures
-    if not schema.installed or not names or "model_class_overrides" in case.options:
-        return None
-    own_code = str(checkpoint.config.get("auto_map") or "")
-    is_native = images.implements(schema.architectures, names)
-    other_image = images.needed_for(names)
-    if not is_native and checkpoint.config.get("is_encoder_decoder"):  # the fallback below has no cross-attention
-        message = f"vLLM {schema.version} does not run the encoder-decoder architecture {quoted(names[0])}."
-        fix = f"Use {other_image}." if other_image else "Set MODEL_NAME to a decoder-only model."
-        return Failure(Code.UNSUPPORTED_MODEL, message, fix)
-    runs = is_native or names[0] in schema.transformers_architectures  # vLLM falls back on Transformers
-    if not runs and "AutoModel" not in own_code:
-        fallback = f"Transformers {schema.transformers_version}" if schema.transformers_version else "its Transformers"
-        return Failure(
-            Code.UNSUPPORTED_MODEL,
-            f"Neither vLLM {schema.version} nor {fallback} knows the architecture {quoted(names[0])}.",
-            f"Use {other_image or images.NEWER_IMAGE}, or set MODEL_NAME to another model.",
-            {"architectures": names[:5], "vllm": schema.version, "transformers": schema.transformers_version},
-        )
-    is_unknown_type = bool(schema.model_types) and checkpoint.model_type not in schema.model_types
-    tokenizer = case.metadata.tokenizer_config or {}
-    is_known_tokenizer = str(tokenizer.get("tokenizer_class")) in schema.transformers_architectures
-    has_own_tokenizer = "auto_map" in tokenizer and not is_known_tokenizer
-    needs_code = not runs or (is_unknown_type and ("AutoConfig" in own_code or has_own_tokenizer))
-    if needs_code and not case.options.get("trust_remote_code"):
-        message = f"{checkpoint.name} loads only with the Python code in its repo."
-        fix = "If you trust that code, set TRUST_REMOTE_CODE=true."
-        if other_image and not is_native:
-            fix += f" Or use {other_image}."
-        return Failure(Code.INVALID_CONFIG, message, fix)
-    return None
-
-
-def check_vocabulary(case: Case) -> Failure | None:
-    parser = case.options.get("reasoning_parser", "")
-    lacking = sorted(case.metadata.missing_tokens.intersection(case.schema.reasoning_tokens.get(parser, ())))
-    if not (lacking):
-        return None
-    message = f"REASONING_PARSER={parser} needs the token {lacking[0]}, which {case.metadata.checkpoint.name} lacks."
-    return Failure(Code.INVALID_CONFIG, message, "Set REASONING_PARSER=auto, or unset it.")
 
 
 _LEFT_TO_VLLM = ("max_model_len", "reasoning_parser", "compilation_config")

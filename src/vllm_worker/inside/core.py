@@ -19,6 +19,7 @@ from vllm.entrypoints.launchers.launcher import setup_server
 from vllm.logger import configure_logging_from_args
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from vllm_worker.config.flags import from_values
 from vllm_worker.engine import protocol
 from vllm_worker.inside import features
 from vllm_worker.inside.features import App, AsgiMessage, Feature, Generate, Outputs, Receive, Send
@@ -47,6 +48,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser = make_parser()
     parser.error = refuse
     args: argparse.Namespace = parser.parse_args(arguments)
+    vars(args).update({name: from_values(items) for name, items in vars(args).items() if isinstance(items, list)})
     ServeSubcommand().validate(args)
     return args
 
@@ -115,11 +117,19 @@ async def _facts(engine: Any, active: dict[str, Feature]) -> protocol.Facts:
         generates="generate" in tasks,
         tasks=tasks,
         kv_bytes=config.cache_config.kv_cache_memory_bytes or 0,
+        vocabulary=config.model_config.get_vocab_size(),
+        embedding_size=_only_embedding_size(config.model_config) if "embed" in tasks else 0,
     )
     for name, feature in list(active.items()):
         with features.may_step_aside(name, active):
             facts = await feature.on_ready(engine, facts)
     return replace(facts, features=tuple(active))
+
+
+def _only_embedding_size(model_config: Any) -> int:
+    """Returns 0 for a model that has several. In a config of its own, the name can mean the size of its input."""
+    is_unclear = getattr(model_config, "is_matryoshka", True) or hasattr(model_config.hf_config, "embedding_size")
+    return 0 if is_unclear else getattr(model_config, "embedding_size", 0)
 
 
 async def _exit_codes(children: list[Any]) -> list[int]:

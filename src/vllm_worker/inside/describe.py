@@ -38,10 +38,6 @@ _CALLS_OF_THE_CORE = (
     features.Hook("vllm.v1.engine.async_llm:AsyncLLM", "errored"),
     features.Hook("vllm.v1.engine.async_llm:AsyncLLM", "get_supported_tasks"),
 )
-_REQUESTS = {
-    "/v1/chat/completions": "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest",
-    "/v1/completions": "vllm.entrypoints.openai.completion.protocol:CompletionRequest",
-}
 # The phases of a start, its memory, the dump of requests that is kept out of the log, and deaths.
 _LOG_PHRASES = (
     "Loading model from scratch",
@@ -147,7 +143,24 @@ def _template_folders() -> list[str]:
 
 
 def _request_fields() -> dict[str, list[str]]:
-    return {route: sorted(find(place).model_fields) for route, place in _REQUESTS.items()}
+    """Reads the types that vLLM's routers declare for their bodies."""
+    package = Path(vllm.__file__).parent
+    fields = {}
+    for file in package.glob("entrypoints/**/api_router.py"):
+        with contextlib.suppress(Exception):  # it needs a missing library, or makes its router later
+            for route in find(".".join(["vllm", *file.relative_to(package).with_suffix("").parts]) + ":router").routes:
+                if getattr(route, "body_field", None):
+                    fields[route.path] = sorted(set(_fields_of(route.body_field.field_info.annotation)))
+    if "/v1/chat/completions" not in fields:
+        raise LookupError("no router declares a chat request")
+    return fields
+
+
+def _fields_of(annotation: Any) -> Iterator[str]:
+    """Takes a model, or a union of several."""
+    yield from getattr(annotation, "model_fields", ())
+    for member in get_args(annotation):
+        yield from _fields_of(member)
 
 
 def _reasoning_tokens() -> dict[str, list[str]]:

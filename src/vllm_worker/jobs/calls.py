@@ -1,6 +1,6 @@
 """The five shapes of a job's input, read into one kind of call."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_worker.config.front_end import FrontEnd
@@ -36,10 +36,16 @@ class Call:
     body: Body | None
     plain: bool = False  # a prompt or messages job, whose output also has the older workers' keys
     warnings: tuple[str, ...] = ()
+    beside: Body = field(default_factory=dict)  # keys of a job's input that stand outside its request
     metadata: Body | None = None  # it comes back with the result
     model_id: str | None = None  # of /v1/models/ID
     headers: Headers | None = None  # the caller's, in HTTP mode
     opened: Opened | None = None
+    tenant: str = ""  # stands for the caller's key, where there are several
+
+    @property
+    def is_over_http(self) -> bool:
+        return self.headers is not None
 
     @property
     def stream(self) -> bool:
@@ -57,12 +63,13 @@ def read_job(job_input: Any, front_end: FrontEnd | None = None) -> Call:
     given = {key: value for key, value in job_input.items() if value is not None}
     if given.get("openai_route") or "openai_input" in given:
         route = _text(given, "openai_route") or routes.CHAT
-        return _with_metadata(_routed(route, _object(given, "openai_input"), None, front_end), given)
+        call = _routed(route, _object(given, "openai_input"), None, front_end)
+        return _with_the_rest(call, given, ("openai_route", "openai_input"))
     if given.get("route"):
         call = _routed(_text(given, "route") or "", _object(given, "body"), _text(given, "method") or None, front_end)
         if call.route in routes.AUDIO and call.body and call.body.get("response_format") == "text":
             call = replace(call, body=call.body | {"response_format": "json"})  # programs read this result's `text`
-        return _with_metadata(call, given)
+        return _with_the_rest(call, given, ("route", "body", "method"))
     if "messages" in given or "prompt" in given:
         return _plain(given)
     keys = ", ".join(quoted(key, 30) for key in list(given)[:8]) or "none"
@@ -78,7 +85,10 @@ def _routed(typed_route: str, body: Body | None, method: str | None, front_end: 
     return Call(path, body or None, opened=Opened("POST" if body else "GET"))
 
 
-def _with_metadata(call: Call, given: Body) -> Call:
+def _with_the_rest(call: Call, given: Body, own_keys: tuple[str, ...]) -> Call:
+    beside = {key: value for key, value in given.items() if key not in (*own_keys, "metadata") and value != ""}
+    if beside:
+        call = replace(call, beside=beside)
     if "metadata" not in given:
         return call
     has_its_own = call.route in (routes.RESPONSES, routes.METRICS, *routes.AUDIO)
@@ -97,28 +107,49 @@ def read_request(typed_route: str, body: Body | None, method: str | None = None)
 
 
 def _plain(given: Body) -> Call:
-    nested = {key: value for key, value in (_object(given, "sampling_params") or {}).items() if value is not None}
-    top = {key: value for key, value in given.items() if key not in _NOT_PARAMETERS}
-    warnings = [f"sampling_params.{key} overrides {key}." for key in nested if top.get(key, nested[key]) != nested[key]]
-    body = top | nested
-    warnings += [f"{key} has no effect." for key in _WITHOUT_EFFECT if body.pop(key, None) is not None]
+    warnings: list[str] = []
+    body = _flattened(given, warnings)
     as_chat = _flag(body, "apply_chat_template")
     body.pop("apply_chat_template", None)
     body["stream"] = _flag(body, "stream")
+    _keep_one_input(body, warnings)
+    if as_chat and "prompt" in body:
+        body["messages"] = _as_messages(body.pop("prompt"))
+    route = routes.CHAT if "messages" in body else routes.COMPLETIONS
+    return Call(route, body, plain=True, warnings=tuple(warnings), metadata=_object(given, "metadata"))
+
+
+def _flattened(given: Body, warnings: list[str]) -> Body:
+    body = {key: value for key, value in given.items() if key not in _NOT_PARAMETERS}
+    for key, value in (_object(given, "sampling_params") or {}).items():
+        if value is None:
+            continue
+        if body.get(key, value) != value:
+            warnings.append(f"sampling_params.{key} overrides {key}.")
+        body[key] = value
+    for key in _WITHOUT_EFFECT:
+        if key in body:
+            del body[key]
+            warnings.append(f"{key} has no effect.")
+    return body
+
+
+def _keep_one_input(body: Body, warnings: list[str]) -> None:
     if "messages" in body and "prompt" in body:
-        unused = "prompt" if body["messages"] else "messages"
-        if body.pop(unused):
+        unused = body.pop("prompt" if body["messages"] else "messages")
+        if unused:
             warnings.append("messages overrides prompt.")
     if isinstance(body.get("messages"), str):
         body["prompt"] = body.pop("messages")
-    if as_chat and "prompt" in body:
-        prompt = body.pop("prompt")
-        if isinstance(prompt, list) and not all(isinstance(message, dict) for message in prompt):
-            fix = "Send one prompt for each job, or a list of messages."
-            raise invalid_request("With apply_chat_template, prompt cannot be a batch or token ids.", fix, "prompt")
-        body["messages"] = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-    route = routes.CHAT if "messages" in body else routes.COMPLETIONS
-    return Call(route, body, plain=True, warnings=tuple(warnings), metadata=_object(given, "metadata"))
+
+
+def _as_messages(prompt: Any) -> list[Any]:
+    if not isinstance(prompt, list):
+        return [{"role": "user", "content": prompt}]
+    if all(isinstance(message, dict) for message in prompt):
+        return prompt
+    fix = "Send one prompt for each job, or a list of messages."
+    raise invalid_request("With apply_chat_template, prompt cannot be a batch or token ids.", fix, "prompt")
 
 
 def _flag(fields: Body, key: str) -> bool:

@@ -36,7 +36,6 @@ class _Lane:
 
 class Continuation:
     def __init__(self, route: str, body: Body, *, paced: bool, may_join: bool = True) -> None:
-        self._body = body
         self._can_resume = route in routes.RESUMABLE and not _needs_more_than_tokens(route, body)
         self._is_paced = paced and self._can_resume
         self._may_join = may_join
@@ -51,14 +50,13 @@ class Continuation:
     def is_possible(self) -> bool:
         return self._can_resume or not self._lanes
 
-    def next_request(self) -> Body:
+    def rewind(self) -> None:
         if not self._lanes:  # the caller has seen nothing, so nothing binds the next run
             self._tape = []
             self.token_count = 0
         for lane in self._lanes.values():
             lane.position = 0
         self._known_as = {}
-        return self._body
 
     def envelope(self) -> Body | None:
         return {protocol.TAPE: self._tape} if self._can_resume else None

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from vllm_worker.jobs.calls import Body, Call, Headers
 from vllm_worker.jobs.continuation import Continuation
 from vllm_worker.jobs.memory import Share
 from vllm_worker.jobs.sse import Event
+from vllm_worker.jobs.usage import Usage
 from vllm_worker.logs import log
 from vllm_worker.supervision.gate import Ticket
 
@@ -24,8 +24,9 @@ Slot = Callable[[], AbstractAsyncContextManager[None]]
 
 
 @dataclass(eq=False, kw_only=True)
-class Job(Ticket):
-    """It is its own ticket at the supervisor's gate, and so also carries its history with the engine."""
+class Job:
+    ticket: Ticket = field(default_factory=Ticket)  # its history with the engine
+    usage: Usage = field(default_factory=Usage)
 
     # From whoever took it.
     id: str
@@ -45,14 +46,6 @@ class Job(Ticket):
 
     # From its runs.
     continuation: Continuation | None = None
-    began_s: float = field(init=False)
-    admitted_s: float | None = None
-    first_token_s: float | None = None
-    tokens: int = 0
-    prompt_tokens: int = 0
-    is_stream_counted: bool = False  # by its tape, or by the usage that it asked for
-    cached_tokens: int | None = None
-    finish_reason: str | None = None
     replays: int = 0
     model: str | None = None  # or the adapter; only a name that was served
     reply_id: str | None = None
@@ -61,57 +54,36 @@ class Job(Ticket):
     gpu: str = ""
     features: tuple[str, ...] = ()  # of the engine that it last ran on
 
-    def __post_init__(self) -> None:
-        self.began_s = time.monotonic()
-
     @property
     def can_go_on(self) -> bool:
         return not self.has_passed_on and (self.continuation is None or self.continuation.is_possible)
 
     def note_usage(self, used: Used) -> None:
         """After a crash, the engine takes a stream's reply so far for a part of its prompt."""
-        if not (self.replays and self.first_token_s):
-            self.prompt_tokens = used.prompt_tokens
-            self.cached_tokens = used.cached_tokens
-            self.tokens = max(self.tokens, used.output_tokens)
+        if not (self.replays and self.usage.first_token_s):
+            self.usage.note_report(used)
 
     def worker_report(self) -> dict[str, Any]:
         """Returns `worker` of its result."""
         worker_id = os.environ.get("RUNPOD_POD_ID") or socket.gethostname()
         report = {"id": worker_id, "gpu": self.gpu, "features": list(self.features), "replays": self.replays}
-        return report | self._milliseconds()
+        return report | self.usage.milliseconds()
 
     def log_end(self, outcome: str, failure: Failure | None) -> None:
         """Never logs its content."""
-        was_cut_off = outcome != "completed" and (self.prompt_tokens or self.first_token_s)
+        was_refused = failure is not None and failure.fault is Fault.REQUEST
         facts = {
             "route": self.call.route,
             "reply_id": self.reply_id,
             "model": self.model,
-            "tokens_in": self.prompt_tokens,
-            "tokens_cached": self.cached_tokens,
-            "tokens_out": self.tokens,
-            "finish_reason": self.finish_reason or ("abort" if was_cut_off else None),
+            **self.usage.for_the_log(is_completed=outcome == "completed", was_refused=was_refused),
             "replays": self.replays,
-            **self._milliseconds(),
+            **self.usage.milliseconds(),
             "param": failure.param[:80] if failure and failure.param else None,
             "reason": failure.reason_without(self.call.body) if failure else None,
         }
-        was_refused = failure is not None and failure.fault is Fault.REQUEST
-        if self.admitted_s and not (self.prompt_tokens or was_refused):  # what it used is not known
-            del facts["tokens_in"]
-        if "tokens_in" not in facts or (self.first_token_s and not self.is_stream_counted):
-            del facts["tokens_out"]
         facts = {name: value for name, value in facts.items() if value is not None}
         log_outcome(self.id, outcome, " ".join(f"{name}={value!r}" for name, value in facts.items()), facts)
-
-    def _milliseconds(self) -> dict[str, int]:
-        now_s = time.monotonic()
-        admitted_s = self.admitted_s or now_s
-        spans_s = {"wait_ms": admitted_s - self.began_s, "total_ms": now_s - self.began_s}
-        if self.first_token_s:
-            spans_s["first_token_ms"] = self.first_token_s - admitted_s
-        return {name: round(1000 * seconds) for name, seconds in spans_s.items()}
 
 
 def log_outcome(job_id: str, outcome: str, summary: str, facts: dict[str, Any]) -> None:

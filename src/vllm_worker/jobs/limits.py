@@ -138,6 +138,10 @@ def _check_kinds(body: Body, settings: Settings) -> None:
         for index, item in enumerate(body[key]):
             if not isinstance(item, dict | list):
                 raise invalid_request(f"{key}.{index} is not an object.", f"Send {key} as a list of objects.", key)
+    if isinstance(body.get("stop_token_ids"), list):
+        _check_length(
+            "stop_token_ids", body["stop_token_ids"], settings.vllm_max_stop_token_ids, "VLLM_MAX_STOP_TOKEN_IDS"
+        )
     for key in ("stop", "stop_sequences", "bad_words"):
         if len(str(body.get(key))) > settings.max_stop_characters:
             message = f"{key} is longer than {settings.max_stop_characters:,} characters."
@@ -200,21 +204,6 @@ def _check_schema_node(key: str, node: Body, settings: Settings) -> None:
         if isinstance(text, str) and len(text) > settings.max_grammar_characters:
             message = f"A {kind} in {key} is longer than {settings.max_grammar_characters:,} characters."
             raise _past_a_limit(message, "MAX_GRAMMAR_CHARACTERS", key)
-
-
-def check_input_items(body: Body) -> None:
-    """vLLM spends 4 ms and 2 MB on each bad item of /v1/responses, so the plainly bad ones are refused here."""
-    items = body.get("input")
-    for index, item in enumerate(items if isinstance(items, list) else ()):
-        if not (isinstance(item, dict) and item.keys() & {"type", "role", "id"}):
-            raise invalid_request(f"input.{index} is not a valid input item.", "Give it a role or a type.", "input")
-        if item.get("type") == "item_reference":
-            message = f"input.{index} is an item_reference, but vLLM keeps no items to refer to."
-            fix = (
-                "Send the item itself. In the Vercel AI SDK, pass providerOptions: {openai: {store: false}}, "
-                "or make the model with .chat()."
-            )
-            raise invalid_request(message, fix, "input")
 
 
 def check_text_to_tokenize(body: Body, context_tokens: int, settings: Settings) -> None:

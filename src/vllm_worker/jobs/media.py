@@ -55,6 +55,7 @@ async def inline_media(
 ) -> None:
     # A chat's documents are data for its template. Those of a reranker may be images.
     slots = list(_slots(body | {"documents": None} if "messages" in body else body))
+    _check_clips(slots, deployment.settings.max_media_clips)
     await _fill([slot for slot in slots if slot.key != "data"], deployment, aside, memory)
 
     texts = [slot.holder[slot.key] for slot in slots if slot.kind != "audio"]
@@ -65,6 +66,13 @@ async def inline_media(
         # The commas are those after a data: URL's type, and those between the frames of video/jpeg.
         images = (image for text in texts if isinstance(text, str) for image in text.split(","))
         await asyncio.to_thread(check_pixels, images, deployment.settings.max_request_pixels)
+
+
+def _check_clips(slots: list[_Slot], most_clips: int) -> None:
+    """vLLM bounds what each clip may take once it is decoded, and not their sum."""
+    if sum(slot.kind != "image" for slot in slots) > most_clips:
+        message = f"The request has more than {most_clips} audio and video clips."
+        raise invalid_request(message, "Split the request, or raise MAX_MEDIA_CLIPS on the endpoint.")
 
 
 async def inline_audio(
@@ -120,6 +128,8 @@ def _slots_of_a_part(part: Body) -> Iterator[_Slot]:
             yield _Slot(part, key, kind)
         elif isinstance(part.get(key), dict) and isinstance(part[key].get("url"), str):
             yield _Slot(part[key], "url", kind)
+    if isinstance(part.get("input_audio"), dict) and isinstance(part["input_audio"].get("data"), str):
+        yield _Slot(part["input_audio"], "data", "audio")
     if part.get("type") == "image" and isinstance(part.get("source"), dict):  # Anthropic's
         source = part["source"]
         yield from (_Slot(source, key, "image") for key in ("url", "data") if isinstance(source.get(key), str))

@@ -13,7 +13,8 @@ from vllm_worker.failures import Code, Failure
 from vllm_worker.jobs import routes
 from vllm_worker.jobs.calls import Body, Call
 from vllm_worker.jobs.limits import batch_length, choice_count
-from vllm_worker.jobs.sse import Event, Merger
+from vllm_worker.jobs.merging import Merger
+from vllm_worker.jobs.sse import Event
 
 
 def with_old_keys(result: Body, warnings: tuple[str, ...]) -> Body:

@@ -10,7 +10,10 @@ from PIL import Image
 from vllm_worker.failures import invalid_request
 
 # Opening these decodes nothing. Any other format meets VLLM_MAX_IMAGE_PIXELS, which is set to the same limit.
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+_FORMATS = (
+    *("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000"),
+    *("BLP", "DDS", "DCX", "PCX", "PSD", "QOI", "SGI", "SUN", "FITS"),
+)
 Image.MAX_IMAGE_PIXELS = None  # its own limit would hide the size
 
 
@@ -24,7 +27,7 @@ def check_pixels(images_in_base64: Iterable[str], most_pixels: int) -> None:
 
 
 def _pixels_of(image_in_base64: str) -> int:
-    with contextlib.suppress(OSError, ValueError):  # vLLM refuses it, with its own message
+    with contextlib.suppress(OSError, ValueError, NotImplementedError):  # vLLM refuses it, with its own message
         width, height = Image.open(io.BytesIO(base64.b64decode(image_in_base64)), formats=_FORMATS).size
         return width * height
     return 0

@@ -1,9 +1,7 @@
 """One run of a job on one engine: its request goes to vLLM's app, and the answer comes back."""
 
 import math
-import time
 from contextlib import AbstractAsyncContextManager
-from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,38 +12,38 @@ from multidict import CIMultiDict
 from vllm_worker.engine.client import broken_off, no_answer
 from vllm_worker.engine.engine import Engine
 from vllm_worker.engine.protocol import USAGE_HEADER
-from vllm_worker.failures import Code, Failure, quoted
-from vllm_worker.jobs import replies, routes, speech, sse
+from vllm_worker.failures import Failure
+from vllm_worker.jobs import lengths, replies, routes, speech, sse, tenants
 from vllm_worker.jobs.calls import Body, printable
 from vllm_worker.jobs.continuation import Continuation, DivergedError
 from vllm_worker.jobs.job import Job, PassOn
-from vllm_worker.jobs.limits import as_batch, batch_length, sequence_count
+from vllm_worker.jobs.limits import sequence_count
+from vllm_worker.jobs.merging import merged
 from vllm_worker.jobs.sse import Event
 
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
-_MOST_INPUTS_MEASURED = 32
 _EVENTS = "text/event-stream"
 
 
 async def attempt(job: Job, engine: Engine) -> Any:
     """Returns the reply, or None after a stream. Raises Failure, NoAnswerError or DivergedError."""
-    job.admitted_s = job.admitted_s or time.monotonic()
+    job.usage.note_admitted()
     job.gpu = engine.gpu
     job.features = engine.facts.features
-    engine.process.usage_listeners[job.number] = job.note_usage
+    engine.process.usage_listeners[job.ticket.number] = job.note_usage
     try:
         try:
             return await _ask(job, engine)
         except Failure as refusal:
             # A length that the caller did not ask for must not get a long prompt refused.
-            if not (job.has_default_length and refusal.cause.is_about_length and job.first_token_s is None):
-                raise await _with_the_input_at_fault(refusal, job, engine) from None
-        await _shorten_length(job, engine)
+            if not (job.has_default_length and refusal.cause.is_about_length and job.usage.first_token_s is None):
+                raise await lengths.with_the_input_at_fault(refusal, job, engine) from None
+        await lengths.shorten_length(job, engine)
         return await _ask(job, engine)
     except (aiohttp.ClientError, ValueError) as error:
         raise broken_off(error) from error
     finally:
-        del engine.process.usage_listeners[job.number]
+        del engine.process.usage_listeners[job.ticket.number]
 
 
 async def _ask(job: Job, engine: Engine) -> Any:
@@ -56,7 +54,7 @@ async def _ask(job: Job, engine: Engine) -> Any:
         if job.pass_on and await _is_for_the_caller_as_it_is(job, response, engine):
             return await _pass_on(job, job.pass_on, response)
         if not response.ok:
-            raise replies.error_of_response(call.route, response.status, await response.read())
+            raise replies.error_of_response(call.route, response.status, await response.read(), engine.facts.tasks)
         if call.stream:
             assert job.continuation
             return await _relay_stream(job, response, job.continuation)
@@ -69,10 +67,12 @@ async def _ask(job: Job, engine: Engine) -> Any:
         raise error
     if call.route in routes.AUDIO and speech.lacks_word_times(call.body or {}, reply):
         job.warnings.append(speech.NO_WORD_TIMES)
-    _note_end(job, reply)
+    job.usage.note_end(reply)
     _note_beginning(job, reply)
     if call.route in routes.AUDIO:
         return speech.in_format(call.body or {}, reply)
+    if call.route == routes.MODELS:
+        reply = tenants.public_models(reply, engine)
     return _one_model(reply, call.model_id) if call.model_id else reply
 
 
@@ -90,11 +90,11 @@ def _request(job: Job, engine: Engine) -> AbstractAsyncContextManager[aiohttp.Cl
         return engine.client.forward(call.opened.method, f"{call.route}?{call.opened.query}", content, headers)
 
     if "usage" in job.features:
-        headers[USAGE_HEADER] = str(job.number)
+        headers[USAGE_HEADER] = str(job.ticket.number)
     envelope = None
     if call.stream:
         continuation = _continuation_on(engine, job)
-        continuation.next_request()
+        continuation.rewind()
         envelope = continuation.envelope()
         if "pacing" in job.features:
             headers.update(continuation.pacing_headers())
@@ -163,21 +163,19 @@ async def _relay_stream(job: Job, response: aiohttp.ClientResponse, continuation
             job.on_answered()
         # The role is followed at once by the first token, and the finish by usage and [DONE]. Each is one send.
         if held and (ended or (unfinished > 0 and not _is_opening(held[-1]))):
-            await _send(job, sse.merged(continuation.only_new(held)), continuation)
+            await _send(job, merged(continuation.only_new(held)), continuation)
             held = []
 
 
 async def _send(job: Job, events: list[Event], continuation: Continuation) -> None:
     if not events:
         return
-    if job.first_token_s is None:
-        job.first_token_s = time.monotonic()
+    if job.usage.first_token_s is None:
+        job.usage.note_first_token()
         _note_beginning(job, events[0].data)
-    job.tokens = continuation.token_count or job.tokens
-    job.prompt_tokens = continuation.prompt_tokens or job.prompt_tokens
-    job.is_stream_counted = job.is_stream_counted or bool(continuation.token_count)
+    job.usage.note_tape(continuation.prompt_tokens, continuation.token_count)
     for event in events[-3:]:  # the finish, the usage and [DONE]
-        _note_end(job, event.data)
+        job.usage.note_end(event.data)
     await job.send(events)
 
 
@@ -193,77 +191,10 @@ def _note_beginning(job: Job, first: Any) -> None:
         job.model = job.body["model"]
 
 
-def _note_end(job: Job, reply: Any) -> None:
-    """Takes a reply, or one of the last events of a stream, in the form of any of the APIs."""
-    inner = reply.get("response", reply) if isinstance(reply, dict) else None
-    if not isinstance(inner, dict):
-        return
-    job.finish_reason = replies.finish_reason(inner) or job.finish_reason
-    usage = inner.get("usage")
-    if isinstance(usage, dict):
-        job.is_stream_counted = True
-        job.tokens = usage.get("completion_tokens") or usage.get("output_tokens") or job.tokens
-        job.prompt_tokens = usage.get("prompt_tokens") or usage.get("input_tokens") or job.prompt_tokens
-
-
-async def _shorten_length(job: Job, engine: Engine) -> None:
-    """Gives the reply what is left of the context."""
-    assert job.body is not None
-    job.has_default_length = False
-    if job.call.route == routes.CHAT:
-        del job.body["max_tokens"]  # vLLM then does it
-        return
-    if job.call.route == routes.MESSAGES:
-        prompt_tokens = await _count_of_messages(engine, job.body)
-    else:
-        prompts = as_batch(job.body.get("prompt"))
-        prompt_tokens = max([await _token_count(engine, job.body["model"], prompt) for prompt in prompts])
-    job.body["max_tokens"] = max(1, engine.facts.max_model_len - prompt_tokens)
-
-
-async def _count_of_messages(engine: Engine, body: Body) -> int:
-    async with engine.client.request(routes.COUNT_TOKENS, body | {"stream": False}) as response:
-        return int(orjson.loads(await response.read()).get("input_tokens", engine.facts.max_model_len))
-
-
-async def _with_the_input_at_fault(refusal: Failure, job: Job, engine: Engine) -> Failure:
-    """vLLM does not say which input of a batch is too long."""
-    body = job.body or {}
-    if job.call.opened or not refusal.cause.is_about_length:
-        return refusal
-    most_tokens = engine.facts.max_model_len
-    if engine.facts.generates:
-        key = "messages" if job.call.route == routes.BATCH else "prompt"
-        if batch_length(body.get(key)) == 1:
-            return refusal
-        reply_tokens = body.get("max_completion_tokens") or body.get("max_tokens")
-        most_tokens -= reply_tokens if isinstance(reply_tokens, int) else 1
-    else:
-        refusal = replace(refusal, fix="Shorten it, or send truncate_prompt_tokens=-1 to have it cut to the context.")
-        key = next((key for key in ("input", "documents", "text_2", "data_2") if key in body), "input")
-
-    inputs = {index: each for index, each in enumerate(as_batch(body.get(key))) if isinstance(each, str | list)}
-    longest_first = sorted(inputs, key=lambda index: len(orjson.dumps(inputs[index])), reverse=True)
-    for index in longest_first[:_MOST_INPUTS_MEASURED]:
-        if await _token_count(engine, body["model"], inputs[index]) > most_tokens:
-            return replace(refusal, message=f"{key}.{index} is too long. {refusal.message}", details={"index": index})
-    return refusal
-
-
-async def _token_count(engine: Engine, model: str, prompt: Any) -> int:
-    is_chat = isinstance(prompt, list) and any(isinstance(message, dict) for message in prompt[:1])
-    if isinstance(prompt, list) and not is_chat:
-        return len(prompt)
-    body = {"model": model, "messages" if is_chat else "prompt": prompt}
-    async with engine.client.request(routes.TOKENIZE, body) as response:
-        return int(orjson.loads(await response.read()).get("count", engine.facts.max_model_len))
-
-
 def _one_model(listing: Body, model_id: str) -> Body:
     found: list[Body] = [model for model in listing["data"] if model["id"].strip("/") == unquote(model_id).strip("/")]
     if not found:
-        fix = "Use a name that /v1/models lists."
-        raise Failure(Code.INVALID_REQUEST, f"The model {quoted(model_id)} does not exist.", fix, http_status=404)
+        raise replies.no_such_model(model_id)
     return found[0]
 
 

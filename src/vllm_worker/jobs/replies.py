@@ -1,12 +1,13 @@
 """What the engine's errors mean."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import orjson
 
 from vllm_worker.engine.client import NoAnswerError, no_answer
-from vllm_worker.failures import Cause, Code, Failure
+from vllm_worker.failures import Cause, Code, Failure, quoted
 from vllm_worker.jobs.sse import Event
 
 # vLLM prints pydantic's errors as Python dicts, with the caller's input in them.
@@ -26,7 +27,8 @@ _REFUSALS = (
     ),
     (
         "--enable-auto-tool-choice|--tool-call-parser",
-        "Set TOOL_CALL_PARSER=auto on the endpoint, or name the model's parser.",
+        "Set TOOL_CALL_PARSER=auto on the endpoint. If it is auto already, no parser is known for this model: "
+        "name one, or ask for JSON with response_format (in instructor, mode=Mode.JSON_SCHEMA).",
         Cause(missing_setting="TOOL_CALL_PARSER"),
     ),
     ("VLLM_MAX_IMAGE_PIXELS", "Scale it down, or raise MAX_REQUEST_PIXELS on the endpoint.", Cause()),
@@ -34,6 +36,12 @@ _REFUSALS = (
     ("does not exist", "Leave out model, or use a name that /v1/models lists.", Cause()),
     ("context length|max_model_len", _TOO_LONG, Cause(is_about_length=True)),
 )
+_ROUTES_OF_A_TASK = {
+    "generate": "/v1/chat/completions or /v1/completions",
+    "transcription": "/v1/audio/transcriptions",
+    "embed": "/v1/embeddings",
+    "classify": "/classify, or /v1/rerank if the model scores pairs of texts",
+}
 _REQUESTS_THAT_NEED = {"CUSTOM_CHAT_TEMPLATE": "chat request", "TOOL_CALL_PARSER": "request with tools"}
 
 
@@ -56,10 +64,12 @@ def grammar_field(body: dict[str, Any]) -> str | None:
     for key in ("text", "output_config"):  # of /v1/responses, and of /v1/messages
         if _part(_part(body.get(key), "format"), "type") in _FORMATS_WITH_A_GRAMMAR:
             return key
+    return "tool_choice" if forces_a_tool(body) else None
+
+
+def forces_a_tool(body: dict[str, Any]) -> bool:
     tool_choice = body.get("tool_choice")
-    if (_part(tool_choice, "type") or tool_choice) in _CHOICES_THAT_FORCE_A_TOOL:
-        return "tool_choice"
-    return None
+    return (_part(tool_choice, "type") or tool_choice) in _CHOICES_THAT_FORCE_A_TOOL
 
 
 def _part(value: Any, key: str) -> Any:
@@ -82,11 +92,19 @@ def finish_reason(reply: dict[str, Any]) -> str | None:
     return str(stop_reason) if stop_reason else None
 
 
-def error_of_response(route: str, status: int, content: bytes) -> Exception:
+def error_of_response(route: str, status: int, content: bytes, tasks: Collection[str] = ()) -> Exception:
     if is_unknown_route(status, content):
-        fix = "Use a route of the model's task: chat, embeddings, rerank, classify or transcriptions."
+        its_routes = [routes for task, routes in _ROUTES_OF_A_TASK.items() if task in tasks] or ["/pooling"]
+        fix = f"Use {its_routes[0]}. A job names it as route, with its request as body."
         return Failure(Code.INVALID_REQUEST, f"This model does not serve {route}.", fix, http_status=404)
     return _error(status, _error_in(content))
+
+
+def no_such_model(name: object) -> Failure:
+    fix = "Leave out model, or use a name that /v1/models lists."
+    return Failure(
+        Code.INVALID_REQUEST, f"The model {quoted(name)} does not exist.", fix, param="model", http_status=404
+    )
 
 
 def is_unknown_route(status: int, content: bytes) -> bool:

@@ -10,6 +10,7 @@ COMPLETIONS = "/v1/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 COUNT_TOKENS = "/v1/messages/count_tokens"
+EMBEDDINGS = "/v1/embeddings"
 TOKENIZE = "/tokenize"
 MODELS = "/v1/models"
 METRICS = "/metrics"
@@ -26,7 +27,7 @@ METHODS = {
     BATCH: "POST",
     INVOCATIONS: "POST",
     COUNT_TOKENS: "POST",
-    "/v1/embeddings": "POST",
+    EMBEDDINGS: "POST",
     "/v2/embed": "POST",
     "/classify": "POST",
     "/pooling": "POST",
@@ -84,7 +85,10 @@ def not_served(typed: str, method: str | None) -> Failure:
     fix = f"Use one of: {', '.join(f'{verb} {path}' for path, verb in METHODS.items())}."
     for switch in SWITCHES:
         if re.fullmatch(switch.routes, _path(typed)):
-            fix = f"Set {switch.variable}{' and WORKER_MODE=http' * switch.needs_one_worker} on the endpoint."
+            needed = [switch.variable]
+            if switch.needs_one_worker:
+                needed.append("WORKER_MODE=http")
+            fix = f"Set {' and '.join(needed)} on the endpoint."
     return Failure(Code.ROUTE_NOT_ALLOWED, f"{quoted(f'{method} {typed}' if method else typed)} is not served.", fix)
 
 

@@ -79,11 +79,9 @@ class Runner:
                 self._deadlines.append(deadline)
                 engine = self._supervisor.engine or await self._first_engine()
                 await prepare(job, engine)
-                async with self.adapters.using(job.body and job.body.get("model"), engine, job.aside) as adapter:
-                    if adapter and adapter.warning:
-                        job.warnings.append(adapter.warning)
-                    async with job.slot():
-                        return await self._with_replays(job, adapter)
+                model = job.body and job.body.get("model")
+                async with self.adapters.using(model, engine, job.aside) as adapter, job.slot():
+                    return await self._with_replays(job, adapter)
         except TimeoutError:
             if self._reason_to_stop:
                 raise replace(self._reason_to_stop) from None
@@ -95,7 +93,7 @@ class Runner:
     async def _with_replays(self, job: Job, adapter: Adapter | None) -> Any:
         cause = None
         while True:
-            async with self._supervisor.lease(job) as engine:
+            async with self._supervisor.lease(job.ticket) as engine:
                 try:
                     if adapter:
                         await self.adapters.load(adapter, engine)
@@ -105,12 +103,12 @@ class Runner:
                     raise replace(cause, message=cause.message + _CANNOT_CONTINUE) from None
                 except NoAnswerError as error:
                     if not await engine.is_down():
-                        raise replies.on_a_live_engine(error, job.request) from None
-                    assert job.cause
-                    cause = await job.cause  # while still inside, or the supervisor would not count this job
-            if job.is_accused:
+                        raise replies.on_a_live_engine(error, job.ticket.request) from None
+                    assert job.ticket.cause
+                    cause = await job.ticket.cause  # while still inside, or the supervisor would not count this job
+            if job.ticket.is_accused:
                 continue  # its next lease gives the verdict
-            if not blame.may_run_again(job.deaths, self._settings.max_job_replays):
+            if not blame.may_run_again(job.ticket.deaths, self._settings.max_job_replays):
                 raise cause
             if not job.can_go_on:
                 raise replace(cause, message=cause.message + _CANNOT_CONTINUE)

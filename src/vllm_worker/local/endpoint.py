@@ -15,7 +15,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from vllm_worker.failures import Code, Failure, invalid_request
-from vllm_worker.serving.responses import error_response, event_stream, json_response, read_object
+from vllm_worker.serving.request_bodies import read_object
+from vllm_worker.serving.responses import error_response, event_stream, json_response
 
 WORKER_ID = "local-worker"
 _RETENTION_S = 1800
@@ -38,7 +39,7 @@ class Signal:
 
 
 @dataclass(eq=False)
-class Job:
+class QueuedJob:
     input: Any
     timeout_s: float
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
@@ -69,25 +70,25 @@ class Job:
 
 class Board:
     def __init__(self) -> None:
-        self.jobs: dict[str, Job] = {}
-        self.queue: deque[Job] = deque()
+        self.jobs: dict[str, QueuedJob] = {}
+        self.queue: deque[QueuedJob] = deque()
         self.to_stop: list[str] = []
         self.queued = Signal()
         self.stopped = Signal()
         self.retried = 0
         self.worker_seen = False
 
-    def submit(self, job_input: Any, timeout_s: float = 600) -> Job:
+    def submit(self, job_input: Any, timeout_s: float = 600) -> QueuedJob:
         try:
             orjson.dumps([{"input": job_input}])  # or it would take a whole batch down with it
         except TypeError:
             raise invalid_request("The input is nested too deeply.", "Flatten it.") from None
-        job = Job(job_input, timeout_s)
+        job = QueuedJob(job_input, timeout_s)
         self.jobs[job.id] = job
         self.enqueue(job)
         return job
 
-    def enqueue(self, job: Job) -> None:
+    def enqueue(self, job: QueuedJob) -> None:
         job.status = "IN_QUEUE"
         job.outcome = {}
         job.unread = []
@@ -95,14 +96,14 @@ class Board:
         self.queue.append(job)
         self.queued.notify()
 
-    def take(self, count: int) -> list[Job]:
+    def take(self, count: int) -> list[QueuedJob]:
         jobs = [self.queue.popleft() for _ in range(min(count, len(self.queue)))]
         for job in jobs:
             job.status = "IN_PROGRESS"
             job.taken_s = job.seen_s = time.monotonic()
         return jobs
 
-    def end(self, job: Job, status: str, outcome: dict[str, Any] | None = None) -> None:
+    def end(self, job: QueuedJob, status: str, outcome: dict[str, Any] | None = None) -> None:
         if job.ended:
             return
         if job.status == "IN_QUEUE":
@@ -170,7 +171,7 @@ class ClientApi:
             web.route(verb, prefix + path, call) for prefix in ("", "/v2/{endpoint}") for verb, path, call in handlers
         ]
 
-    async def _submit(self, request: web.Request) -> Job:
+    async def _submit(self, request: web.Request) -> QueuedJob:
         body = await read_object(request)
         if "input" not in body:
             raise invalid_request("The body has no input.", 'Send {"input": {...}}.')
@@ -178,7 +179,7 @@ class ClientApi:
         timeout_ms = policy.get("executionTimeout") if isinstance(policy, dict) else None
         return self._board.submit(body["input"], timeout_ms / 1000 if isinstance(timeout_ms, int | float) else 600)
 
-    def _job(self, request: web.Request) -> Job:
+    def _job(self, request: web.Request) -> QueuedJob:
         job = self._board.jobs.get(request.match_info["job"])
         if job:
             return job
@@ -232,7 +233,7 @@ class ClientApi:
             self._board.end(job, "CANCELLED")  # if the caller has hung up
 
 
-async def _relay(job: Job, request: web.Request) -> web.StreamResponse:
+async def _relay(job: QueuedJob, request: web.Request) -> web.StreamResponse:
     await job.changed.until(lambda: job.unread or job.ended, None)
     if not job.unread or not _opens_a_stream(job.unread[0]):
         await job.changed.until(lambda: job.ended, None)
@@ -259,7 +260,7 @@ def _as_events(chunk: str | list[Any]) -> bytes:
     )
 
 
-def _error(job: Job) -> dict[str, Any]:
+def _error(job: QueuedJob) -> dict[str, Any]:
     text = job.outcome.get("error", job.status)
     try:
         return dict(orjson.loads(text))
@@ -346,7 +347,7 @@ class WorkerApi:
             self._board.end(job, "FAILED" if "error" in body else "COMPLETED", outcome)
         return json_response({})
 
-    def _running(self, job_id: str) -> Job | None:
+    def _running(self, job_id: str) -> QueuedJob | None:
         job = self._board.jobs.get(job_id)
         if job is None or job.status != "IN_PROGRESS":
             return None
@@ -358,13 +359,13 @@ _MAX_BODY_BYTES = 21_000_000
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class LocalEndpoint:
     url: str
     board: Board
 
 
 @asynccontextmanager
-async def local_endpoint(port: int = 0, middlewares: Iterable[Middleware] = ()) -> AsyncIterator[Endpoint]:
+async def local_endpoint(port: int = 0, middlewares: Iterable[Middleware] = ()) -> AsyncIterator[LocalEndpoint]:
     """Binds loopback only, as it checks no key. Tests and benchmarks add delays and faults through `middlewares`."""
     board = Board()
     app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[*middlewares, _report_failures])
@@ -375,7 +376,7 @@ async def local_endpoint(port: int = 0, middlewares: Iterable[Middleware] = ()) 
     sweeping = asyncio.create_task(_sweep(board))
     try:
         await web.TCPSite(runner, "127.0.0.1", port, backlog=1024).start()
-        yield Endpoint(f"http://127.0.0.1:{runner.addresses[0][1]}", board)
+        yield LocalEndpoint(f"http://127.0.0.1:{runner.addresses[0][1]}", board)
     finally:
         sweeping.cancel()
         await runner.cleanup()

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from vllm_worker.config.flags import Options
-from vllm_worker.model.source import Source, read_json
-from vllm_worker.model.weights import read_tensors
+from vllm_worker.model.source import DamagedFileError, Folder, Source, read_json
+from vllm_worker.model.weights import read_header, read_tensors
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -36,6 +36,10 @@ _PACKED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj"} | d
 
 # The bytes of a value, and the least top byte, without its sign, of one that is NaN or from about 2**15 up.
 _FLOATS = {"F64": (8, 0x41), "F32": (4, 0x47), "BF16": (2, 0x47), "F16": (2, 0x78), "F8_E5M2": (1, 0x78)}
+_TOWERS_LEFT_OUT = (
+    "it has trained the model's towers for images or sound too, which vLLM would leave as they are. "
+    "Set ENABLE_TOWER_CONNECTOR_LORA=true, or LANGUAGE_MODEL_ONLY=true if you send only text"
+)
 _LARGEST_ALPHA = 2**20
 _READ_BYTES = 2**22
 
@@ -78,9 +82,10 @@ def why_it_would_not_attach(names: Iterable[str], layout: Layout, options: Optio
         return "it changes nothing in the text model; for the towers alone, set ENABLE_TOWER_CONNECTOR_LORA=true"
 
     of_layers = [name for name in of_text if not _OF_THE_ENDS.search(name)]
-    found = filter(None, map(_IN_A_LAYER.match, of_layers))
-    if of_layers and not any(each["prefix"] == layout.prefix and each["block"] in layout.blocks for each in found):
-        return f"the model has no module {of_layers[0].partition('.lora_')[0][:100]!r}"
+    for name in of_layers:
+        found = _IN_A_LAYER.match(name)
+        if not (found and found["prefix"] == layout.prefix and found["block"] in layout.blocks):
+            return f"the model has no module {name.partition('.lora_')[0][:100]!r}"
 
     targets = options.get("lora_target_modules")
     modules = {name.partition(".lora_")[0].rpartition(".")[2] for name in of_text}
@@ -103,24 +108,23 @@ def made_ready(folder: Path, scratch: Path, layout: Layout | None, options: Opti
         return _made_ready(folder, scratch, layout, options)
     except (json.JSONDecodeError, UnicodeDecodeError, LookupError, TypeError, AttributeError):
         raise ValueError("its files are damaged") from None
+    except DamagedFileError:
+        raise ValueError("its weights are cut short or damaged") from None
 
 
 def _made_ready(folder: Path, scratch: Path, layout: Layout | None, options: Options) -> Path:
     _check_scale(json.loads((folder / CONFIG).read_bytes()))
     with (folder / WEIGHTS).open("rb") as file:
-        header_bytes = int.from_bytes(file.read(8), "little")
-        entries = json.loads(file.read(min(header_bytes, 100_000_000)))
-        entries.pop("__metadata__", None)
-        data_bytes = max((entry["data_offsets"][1] for entry in entries.values()), default=0)
-        if (folder / WEIGHTS).stat().st_size < 8 + header_bytes + data_bytes:
-            raise ValueError("its weights are cut short")
-        if not all(_is_in_range(file, 8 + header_bytes, entry) for entry in entries.values()):
+        entries, data_offset = read_header(Folder(folder, "the adapter", frozenset([WEIGHTS])), WEIGHTS)
+        if not all(_is_in_range(file, data_offset, entry) for entry in entries.values()):
             raise ValueError("some of its weights are NaN, infinite or huge, so its training has diverged")
         if layout is None:
             return folder
         reason = why_it_would_not_attach(entries, layout, options)
         if reason:
             raise ValueError(reason)
+        if _has_trained_a_tower(file, data_offset, entries) and not _has_chosen_for_towers(options):
+            raise ValueError(_TOWERS_LEFT_OUT)
 
         mapped = {renamed(name, layout): entry for name, entry in entries.items()}
         if mapped.keys() == entries.keys():
@@ -133,9 +137,24 @@ def _made_ready(folder: Path, scratch: Path, layout: Layout | None, options: Opt
         shutil.copyfile(folder / CONFIG, scratch / CONFIG)
         with (scratch / WEIGHTS).open("wb") as copy:
             copy.write(len(header).to_bytes(8, "little") + header)
-            file.seek(8 + header_bytes)
+            file.seek(data_offset)
             shutil.copyfileobj(file, copy)
     return scratch
+
+
+def _has_trained_a_tower(file: BinaryIO, data_offset: int, entries: dict[str, Any]) -> bool:
+    """With all-linear, a training on text alone leaves the second half of a tower's adapter at zero."""
+    for name, entry in entries.items():
+        if _OF_A_TOWER.search(name) and ".lora_B." in name:
+            start, end = entry["data_offsets"]
+            file.seek(data_offset + start)
+            if file.read(end - start).strip(b"\0"):
+                return True
+    return False
+
+
+def _has_chosen_for_towers(options: Options) -> bool:
+    return bool(options.get("enable_tower_connector_lora") or options.get("language_model_only"))
 
 
 def _check_scale(config: dict[str, Any]) -> None:

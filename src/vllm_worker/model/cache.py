@@ -12,21 +12,20 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock, Timeout
-
 from vllm_worker.config.references import Reference
 from vllm_worker.config.settings import Settings
 from vllm_worker.logs import warn_once
-from vllm_worker.model.files import wanted_files
 from vllm_worker.units import MIB
 
 _VOLUME_CACHE = "huggingface-cache/hub"  # existing volumes depend on this path
 RUNPOD_VOLUME = Path("/runpod-volume")
+OUR_FOLDER = "vllm-worker"  # in a repo's folder
+_NEW_NAME = f"{OUR_FOLDER}/moved-to"
 
 
 def download_roots(settings: Settings, env: Mapping[str, str]) -> list[Path]:
@@ -74,9 +73,38 @@ def snapshots(reference: Reference, roots: list[Path]) -> Iterator[Path]:
     """Yields the folders that hold the wanted revision, complete or not."""
     for root in roots:
         with contextlib.suppress(OSError):
+            wanted = {repo_folder(reference.name).lower(), _new_folder_of(reference.name, root).lower()}
             for repo in sorted(root.iterdir()):
-                if repo.name.lower() == repo_folder(reference.name).lower():  # RunPod may lower-case it
+                if repo.name.lower() in wanted:  # RunPod may lower-case it
                     yield from revision_folders(repo, reference.revision)
+
+
+def note_move(root: Path, old_id: str, new_id: str) -> None:
+    """The Hub redirects the old name of a repo, and its copy lies under the new one."""
+    write_atomically(root / repo_folder(old_id.lower()) / _NEW_NAME, new_id)
+
+
+def _new_folder_of(repo_id: str, root: Path) -> str:
+    note = root / repo_folder(repo_id.lower()) / _NEW_NAME
+    return repo_folder(note.read_text(errors="replace") if note.is_file() else repo_id)
+
+
+def is_a_commit(revision: str | None) -> bool:
+    return bool(re.fullmatch(r"[0-9a-fA-F]{7,64}", revision or ""))
+
+
+def keep_aside(snapshot: Path, name: str) -> Path:
+    """Takes a file out of a snapshot. It differs from the Hub's, and may be somebody's work."""
+    file = snapshot / name
+    kept = snapshot.parents[1] / OUR_FOLDER / "kept" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}" / name
+    kept.parent.mkdir(parents=True)
+    content = file.resolve()
+    if content.is_relative_to(snapshot.parents[2].resolve()):
+        shutil.move(content, kept, shutil.copyfile)
+    else:  # a link to a file of the user's elsewhere
+        kept.symlink_to(content)
+    file.unlink(missing_ok=True)
+    return kept
 
 
 def revision_folders(repo: Path, revision: str | None) -> list[Path]:
@@ -84,7 +112,7 @@ def revision_folders(repo: Path, revision: str | None) -> list[Path]:
     ref = repo / "refs" / (revision or "main")
     if ref.is_file():
         return [path for path in present if path.name == ref.read_text(errors="replace").strip()]
-    if revision and re.fullmatch(r"[0-9a-fA-F]{7,64}", revision):
+    if revision and is_a_commit(revision):
         return [path for path in present if path.name.startswith(revision.lower())]
     # RunPod's cached models can lack the ref. A snapshot that has another ref or a record was asked for by name.
     is_unnamed = len(present) == 1 and not any(repo.glob("refs/*")) and not _record_path(present[0]).exists()
@@ -110,17 +138,28 @@ SMALL_FILE_BYTES = 64 * MIB  # hashed in less time than vLLM's imports take
 Condition = Literal["whole", "damaged", "unknown"]
 
 
-def condition(snapshot: Path, present: list[str], weights: list[str], *, by_hash: bool = False) -> Condition:
+def condition(
+    snapshot: Path, present: list[str], wanted_among: Callable[[Collection[str]], list[str]], *, by_hash: bool = False
+) -> Condition:
     listing, checked = _read_record(snapshot)
-    if not all(is_there(snapshot / name, checked[name]) for name in wanted_files(checked, weights)):
+    if not all(is_there(snapshot / name, checked[name]) for name in wanted_among(checked)):
         return "damaged"
     unchecked = [name for name in present if name not in checked and _file_bytes(snapshot / name) <= SMALL_FILE_BYTES]
     with ThreadPoolExecutor(8) as pool:
         if not all(pool.map(has_right_bytes, (snapshot / name for name in (present if by_hash else unchecked)))):
             return "damaged"
-    if not listing and (snapshot / ".gitattributes").exists():  # only a download of the whole repo brings that
+    if not listing and _is_of_the_whole_repo(snapshot):
         return "whole"
-    return "whole" if listing and checked.keys() >= set(wanted_files(listing, weights)) else "unknown"
+    return "whole" if listing and checked.keys() >= set(wanted_among(listing)) else "unknown"
+
+
+def listing_of(snapshot: Path, present: Collection[str]) -> Collection[str] | None:
+    """Returns the names of all the repo's files, if they can be known without the Hub."""
+    return _read_record(snapshot)[0] or (present if _is_of_the_whole_repo(snapshot) else None)
+
+
+def _is_of_the_whole_repo(snapshot: Path) -> bool:
+    return (snapshot / ".gitattributes").exists()  # only such a download brings it
 
 
 def is_there(file: Path, size_bytes: int | None) -> bool:
@@ -155,7 +194,7 @@ def record(snapshot: Path, listing: Collection[str], *, checked: Collection[str]
 
 
 def _record_path(snapshot: Path) -> Path:
-    return snapshot.parents[1] / "vllm-worker" / f"{snapshot.name}.json"
+    return snapshot.parents[1] / OUR_FOLDER / f"{snapshot.name}.json"
 
 
 def _read_record(snapshot: Path) -> tuple[list[str], dict[str, int]]:
@@ -168,74 +207,3 @@ def _read_record(snapshot: Path) -> tuple[list[str], dict[str, int]]:
 
 def _file_bytes(file: Path) -> int:
     return file.stat().st_size
-
-
-_WATCH_S = 1  # some network volumes grant every lock, so a file must also stand still
-_LONG_FROZEN_S = 600
-FROZEN_AFTER_S = 20
-
-
-def remove_abandoned(root: Path) -> None:
-    """Removes the unfinished files of killed workers from every repo under the root, as they all take its room."""
-    unwanted = {file: size_bytes(file) for file in root.glob("models--*/blobs/*.incomplete") if not _is_wanted(file)}
-    if unwanted:
-        time.sleep(_WATCH_S)
-    for file, earlier_bytes in unwanted.items():
-        if size_bytes(file) == earlier_bytes:
-            with contextlib.suppress(OSError):
-                file.unlink()
-
-
-def under_way(repo: Path) -> list[Path]:
-    return list(repo.glob("blobs/*.incomplete"))
-
-
-def bytes_under_way(repo: Path) -> int:
-    return sum(map(size_bytes, under_way(repo)))
-
-
-def size_bytes(file: Path) -> int:
-    try:
-        return file.stat().st_size
-    except OSError:  # renamed meanwhile
-        return 0
-
-
-def _is_wanted(file: Path) -> bool:
-    """The Hub client holds this lock while it writes, and the kernel frees that of a dead process."""
-    repo = file.parents[1]
-    blob_name = file.name.partition(".")[0]
-    idle_s = 0.0
-    try:
-        idle_s = time.time() - file.stat().st_mtime
-        if file.with_name(blob_name).exists() or idle_s > _LONG_FROZEN_S:
-            return False
-        with FileLock(repo.parent / ".locks" / repo.name / f"{blob_name}.lock", blocking=False, fallback_to_soft=False):
-            return False
-    except Timeout:
-        return True
-    except (OSError, NotImplementedError):  # a volume without locks
-        return idle_s < FROZEN_AFTER_S
-
-
-@contextlib.contextmanager
-def turn_to_download(lock_file: str) -> Iterator[None]:
-    """Stands in for the Hub client's lock, which only spares a second download, and has no time limit."""
-    locks = Path(lock_file).parent
-    blobs = locks.parents[1] / locks.name / "blobs"
-    lock = FileLock(lock_file, timeout=FROZEN_AFTER_S, mode=0o664, fallback_to_soft=False)
-    seen_bytes = None
-    with contextlib.suppress(OSError, NotImplementedError):  # a volume without locks
-        while not lock.is_locked and seen_bytes != bytes_in(blobs):  # FlashBoot may have frozen the holder
-            seen_bytes = bytes_in(blobs)
-            with contextlib.suppress(Timeout):
-                lock.acquire()
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            lock.release()
-
-
-def bytes_in(folder: Path) -> int:
-    return sum(map(size_bytes, folder.glob("*")))

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_worker.config.flags import Options
+from vllm_worker.failures import Code, Failure
 from vllm_worker.model.shape import Config, Shape, context_limit, read_shape, text_config, unknown_layers
-from vllm_worker.model.source import Folder, Source, read_json
+from vllm_worker.model.source import Source, is_on_disk, read_json
 from vllm_worker.model.weights import (
     MOST_HEADERS_FROM_THE_HUB,
+    Tensor,
     Weights,
     read_tensors,
     sample_tensors,
@@ -17,6 +19,10 @@ from vllm_worker.model.weights import (
 )
 
 _SAMPLING_ERROR = 0.03
+_UNMERGED = re.compile(r"^base_model\.model\.|\.lora_A\.default\.", re.MULTILINE)
+_WRAPPED = re.compile(
+    r"\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.|^module\.(?=model\.)", re.MULTILINE
+)
 _MODELOPT = {"MIXED": ("modelopt_mixed", 4), "FP4": ("modelopt_fp4", 4), "MXFP8": ("modelopt_mxfp8", 8)}
 
 
@@ -61,33 +67,68 @@ def read_checkpoint(
     stored = _read_config(config_source, options)
     overrides = complete_rope(stored, options.get("hf_overrides", {}))
     config = apply_overrides(stored, overrides)
-    shape = read_shape(config)
     is_gguf = any(name.endswith(".gguf") for name in files)
-    quantization = Quantization("gguf") if is_gguf else read_quantization(config, source)
-    dtypes = (part.get(key) for part in (config, text_config(config)) for key in ("dtype", "torch_dtype"))
-    dtype = next((str(name).removeprefix("torch.") for name in dtypes if name), "bfloat16")
-    speculates = "speculative_config" in options
-    if size_bytes is None and files and all(name.endswith(".safetensors") for name in files):
-        is_sampled = len(files) > MOST_HEADERS_FROM_THE_HUB and not isinstance(source, Folder)
-        weights = weigh(
-            sample_tensors(source, files) if is_sampled else read_tensors(source, files),
-            layers=shape.layers if shape else None,
-            tied_head=bool(shape and shape.tied_head),
-            speculates=speculates,
-        )
-        weights = replace(weights, doubtful_share=_SAMPLING_ERROR if is_sampled else 0)
-    elif size_bytes or files:
-        size_bytes = size_bytes or sum(map(source.size_bytes, files))
-        parameters = shape.parameters if shape and dtype == "float32" else None
-        weights = weigh_by_size(size_bytes, quantized=quantization is not None, parameters=parameters)
-        weights = replace(weights, doubtful_share=_share_perhaps_unused(config, shape, options))
-    else:
-        weights = _guess(shape, quantization)
-    largest = max(map(source.size_bytes, files), default=0)
-    unknowns = (*unknown_keys(config), *unknown_layers(text_config(config))) if stored else ("its files",)
-    return Checkpoint(
-        source.label, config, shape, weights, quantization, context_limit(config), dtype, largest, overrides, unknowns
+    described = Checkpoint(
+        name=source.label,
+        config=config,
+        shape=read_shape(config),
+        weights=Weights(),
+        quantization=Quantization("gguf") if is_gguf else read_quantization(config, source),
+        context_limit=context_limit(config),
+        stored_dtype=_stored_dtype(config),
+        overrides=overrides,
+        unknowns=(*unknown_keys(config), *unknown_layers(text_config(config))) if stored else ("its files",),
     )
+
+    if size_bytes is None and files and all(name.endswith(".safetensors") for name in files):
+        weights = _weights_by_headers(described, source, files, options)
+    elif size_bytes or files:
+        weights = _weights_by_size(described, size_bytes or sum(map(source.size_bytes, files)), options)
+    else:
+        weights = _guess(described.shape, described.quantization)
+    return replace(described, weights=weights, largest_file_bytes=max(map(source.size_bytes, files), default=0))
+
+
+def _stored_dtype(config: Config) -> str:
+    names = (part.get(key) for part in (config, text_config(config)) for key in ("dtype", "torch_dtype"))
+    return next((str(name).removeprefix("torch.") for name in names if name), "bfloat16")
+
+
+def _weights_by_headers(checkpoint: Checkpoint, source: Source, files: list[str], options: Options) -> Weights:
+    shape = checkpoint.shape
+    is_sampled = len(files) > MOST_HEADERS_FROM_THE_HUB and not is_on_disk(source)
+    tensors = sample_tensors(source, files) if is_sampled else read_tensors(source, files)
+    _check_names(tensors, source)
+    weights = weigh(
+        tensors,
+        layers=shape.layers if shape else None,
+        tied_head=bool(shape and shape.tied_head),
+        speculates="speculative_config" in options,
+    )
+    return replace(weights, doubtful_share=_SAMPLING_ERROR if is_sampled else 0)
+
+
+def _check_names(tensors: list[Tensor], source: Source) -> None:
+    """A model that is saved from inside a trainer's wrapper has the wrapper's names, which no loader knows."""
+    names = "\n".join(tensor.name for tensor in tensors)
+    if _UNMERGED.search(names):
+        message = f"{source.label} was saved as a whole model, with its LoRA layers still apart (lora_A)."
+        fix = "Merge them first: in PEFT, model.merge_and_unload().save_pretrained(FOLDER). Or save the adapter alone."
+        raise Failure(Code.UNSUPPORTED_MODEL, message, fix)
+    wrapper = _WRAPPED.search(names)
+    if wrapper:
+        message = f"{source.label} was saved from inside a wrapper: its tensors have {wrapper[0]!r} in their names."
+        fix = (
+            "Save the model itself: accelerator.unwrap_model(model, keep_torch_compile=False).save_pretrained(FOLDER)."
+        )
+        raise Failure(Code.UNSUPPORTED_MODEL, message, fix)
+
+
+def _weights_by_size(checkpoint: Checkpoint, size_bytes: int, options: Options) -> Weights:
+    shape = checkpoint.shape
+    parameters = shape.parameters if shape and checkpoint.stored_dtype == "float32" else None
+    weights = weigh_by_size(size_bytes, quantized=checkpoint.quantization is not None, parameters=parameters)
+    return replace(weights, doubtful_share=_share_perhaps_unused(checkpoint.config, shape, options))
 
 
 def _read_config(source: Source, options: Options) -> Config:

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, BinaryIO, cast
 
 from vllm_worker.failures import Cause, Code, Failure, quoted
 from vllm_worker.logs import log, progress
-from vllm_worker.model import cache
+from vllm_worker.model import cache, unfinished
+from vllm_worker.model.files import shapes_answers
 from vllm_worker.model.locate import Located
-from vllm_worker.model.source import Folder, ObjectStore
+from vllm_worker.model.source import Folder, ObjectStore, WithheldFileError
 from vllm_worker.units import GIB, MIB, gib
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ _PARALLEL_FILES = 8
 _TICK_S = 0.5
 _LOG_EVERY_TICKS = 10
 _FETCHES_OF_A_BAD_FILE = 2
+_TO_SERVE_EDITS = "To serve edited files, copy the model to a folder of its own and set MODEL_NAME to that."
 _MOST_AT_A_TIME = 256 * MIB  # of each file, so that the caller gets back to watching
 
 
@@ -38,7 +40,7 @@ class RunningHashes:
 
     def catch_up(self, repo: Path) -> None:
         with self._lock:
-            for path in cache.under_way(repo):
+            for path in unfinished.under_way(repo):
                 with contextlib.suppress(OSError):  # renamed meanwhile
                     inode = path.stat().st_ino
                     if inode not in self._by_inode:
@@ -83,12 +85,13 @@ class Downloader:
     roots: list[Path]
     stall_timeout_s: float
     fetched_bytes: int = 0
+    withheld: list[str] = field(default_factory=list)  # files that are listed, and not served
 
     def check_space(self, parts: list[Located]) -> None:
-        remote = [part for part in parts if not isinstance(part.source, Folder | ObjectStore)]
+        remote = [part for part in parts if not isinstance(part.whole, Folder | ObjectStore)]
         placed = [(part, self._root(part)) for part in remote]  # finding a root writes to the volume
         for root in {root for _, root in placed}:
-            cache.remove_abandoned(root)
+            unfinished.remove_abandoned(root)
             needed = sum(_Copy.of(part, root).missing_bytes() for part, its_root in placed if its_root == root)
             disk = shutil.disk_usage(root)
             free = disk.free
@@ -104,7 +107,8 @@ class Downloader:
         """Returns the path or URL that vLLM is given for the part."""
         if isinstance(part.source, ObjectStore):
             return part.source.label
-        return str(part.source.path if isinstance(part.source, Folder) else _Copy.of(part, self._root(part)).snapshot)
+        whole = part.whole.path if isinstance(part.whole, Folder) else _Copy.of(part, self._root(part)).snapshot
+        return str(whole / part.folder)
 
     def place_of(self, part: Located, before_weights: Callable[[], object] = lambda: None) -> str:
         """Returns the destination, once the part is there."""
@@ -112,8 +116,8 @@ class Downloader:
 
     def folder_of(self, part: Located, before_weights: Callable[[], object] = lambda: None) -> Path:
         """Downloads the part if it is not on disk yet. `before_weights` is called when only they are left."""
-        if isinstance(part.source, Folder):
-            return part.source.path
+        if isinstance(part.whole, Folder):
+            return part.whole.path / part.folder
         copy = _Copy.of(part, self._root(part))
         missing_bytes = copy.missing_bytes()
         self.fetched_bytes += missing_bytes
@@ -124,16 +128,16 @@ class Downloader:
 
         try:
             # Small files first: to earlier releases, a copy is complete once its weights are there.
-            fetch([name for name in part.files if name not in part.weight_files], hashing=False)
+            fetch([name for name in part.files if name not in copy.weights], hashing=False)
             before_weights()
-            fetch(part.weight_files, hashing=True)
+            fetch(copy.weights, hashing=True)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             copy.running_hashes.close()
-        cache.record(copy.snapshot, copy.repo.files, checked=part.files)
-        cache.write_ref(copy.folder, copy.repo.reference.revision, copy.repo.commit)
-        cache.remove_abandoned(copy.folder.parent)
-        return copy.snapshot
+        copy.finish()
+        self.withheld += sorted(copy.withheld)
+        unfinished.remove_abandoned(copy.folder.parent)
+        return copy.snapshot / part.folder
 
     def _watch(self, pending: set[Future[None]], copy: "_Copy", total_bytes: int, hashing: bool) -> None:
         # Progress is read from the disk, so that it also shows while another worker holds the lock and downloads.
@@ -181,35 +185,64 @@ class _Copy:
     repo: "Repo"
     folder: Path
     hashing: set[str] = field(default_factory=set)
+    withheld: set[str] = field(default_factory=set)
     running_hashes: RunningHashes = field(default_factory=RunningHashes)
 
     @classmethod
     def of(cls, part: Located, root: Path) -> "_Copy":
-        repo = cast("Repo", part.source)
+        repo = cast("Repo", part.whole)
         return cls(part, repo, root / cache.repo_folder(repo.repo_id))
 
     @property
     def snapshot(self) -> Path:
         return self.folder / "snapshots" / self.repo.commit
 
+    @property
+    def weights(self) -> list[str]:
+        return self.part.in_the_whole(self.part.weight_files)
+
+    def finish(self) -> None:
+        reference = self.repo.reference
+        cache.record(self.snapshot, self.repo.files - self.withheld, checked=set(self.part.files) - self.withheld)
+        cache.write_ref(self.folder, reference.revision, self.repo.commit)
+        if reference.name.lower() != self.repo.repo_id.lower():
+            cache.note_move(self.folder.parent, reference.name, self.repo.repo_id)
+
     def bytes_on_disk(self) -> int:
-        return cache.bytes_in(self.folder / "blobs")
+        return unfinished.bytes_in(self.folder / "blobs")
 
     def missing_bytes(self) -> int:
         """What another worker has under way is on the disk already. A mirror is asked for the weights' sizes only."""
         missing = (name for name in self.part.files if not (self.snapshot / name).exists())
-        sizes = (self.repo.size_bytes(n) if n in self.part.weight_files else self.repo.sizes[n] or 0 for n in missing)
-        return max(0, sum(sizes) - cache.bytes_under_way(self.folder))
+        sizes = (self.repo.size_bytes(n) if n in self.weights else self.repo.sizes[n] or 0 for n in missing)
+        return max(0, sum(sizes) - unfinished.bytes_under_way(self.folder))
 
     def fetch(self, name: str) -> None:
+        try:
+            self._fetch(name)
+        except WithheldFileError:
+            if name in self.weights or shapes_answers(name.removeprefix(f"{self.part.folder}/")):
+                raise
+            self.withheld.add(name)
+
+    def _fetch(self, name: str) -> None:
         file = self.snapshot / name
-        for _ in range(_FETCHES_OF_A_BAD_FILE + file.exists()):
-            was_there = file.exists()
+        if file.exists() and not self._is_right(name):
+            kept = cache.keep_aside(self.snapshot, name)
+            log.warning(
+                "%s of %s differs from the Hub's, and is kept as %s. %s",
+                quoted(name),
+                self.repo.label,
+                kept,
+                _TO_SERVE_EDITS,
+            )
+        if file.exists():
+            return
+        for _ in range(_FETCHES_OF_A_BAD_FILE):
             self.repo.fetch(name, self.folder.parent)
             if self._is_right(name):
                 return
-            if not was_there:
-                self.repo.give_up_xet()
+            self.repo.give_up_xet()
             log.warning("%s of %s does not match the Hub's hash, and is fetched again.", quoted(name), self.repo.label)
             for path in (file.resolve(), file):
                 path.unlink(missing_ok=True)

@@ -1,8 +1,10 @@
 """Which of a repository's files are fetched: one weight format, and all else that is not known to be redundant."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from fnmatch import fnmatch
+from pathlib import PurePosixPath
 
 from vllm_worker.failures import Code, Failure, quoted
 from vllm_worker.model.source import Source, read_json
@@ -23,13 +25,70 @@ _TOKENIZER = re.compile(r".*(token|vocab|tekken|merges|piece|bpe).*|.*\.(model|s
 _VOCABULARIES = ("tokenizer.json", "tekken.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 _ABOUT_A_TOKENIZER = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}
 _NEEDS_NO_VOCABULARY = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
+_CONFIGS = ("config.json", "params.json", "adapter_config.json")
+_INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
+_OF_SENTENCE_TRANSFORMERS = re.compile(r"\d+_[A-Z]\w+")
+_READ_BY_NAME = re.compile(
+    r"((generation|tokenizer|adapter|hf_quant|sentence_bert|(video_)?(pre)?processor)_)?config\.json"
+    rf"|chat_template\.\w+|additional_chat_templates/.+|modules\.json|{_OF_SENTENCE_TRANSFORMERS.pattern}/.+"
+)
 _SHARD = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
 _NOT_WEIGHTS = ("adapter_*", "training_args*", "optimizer*", "scheduler*", "scaler*", "rng_state*", "openvino*")
 
 
 def wanted_files(names: Collection[str], weights: Collection[str]) -> list[str]:
     """All that is fetched beside and with these weights. With no weights, as for a tokenizer, no other tensors are."""
-    return sorted(name for name in names if name in weights or not _is_redundant(name, names, weights))
+    other_models = tuple(f"{folder}/" for folder in model_folders(names) if not _OF_SENTENCE_TRANSFORMERS.match(folder))
+    beside = (name for name in names if not (name.startswith(other_models) or _is_redundant(name, names, weights)))
+    return sorted({*beside, *(name for name in weights if name in names)})
+
+
+def shapes_answers(name: str) -> bool:
+    """Without any other file, Transformers and vLLM either do as well or fail. Without one of these, they guess."""
+    return bool(_READ_BY_NAME.fullmatch(name)) or name in _VOCABULARIES
+
+
+def has_whole_weights(names: Collection[str]) -> bool:
+    return any(_WHOLE_MODEL.fullmatch(name) for name in names)
+
+
+def holds_a_model(names: Collection[str]) -> bool:
+    """Goes by the top level. An adapter counts too."""
+    return any(name in _CONFIGS or name.endswith(".gguf") for name in names if "/" not in name)
+
+
+def model_folders(names: Collection[str]) -> list[str]:
+    """Returns the folders that have a model or an adapter of their own, such as a training's checkpoints."""
+    by_folder = defaultdict(list)
+    for name in names:
+        folder, _, file = name.rpartition("/")
+        by_folder[folder].append(file)
+    with_weights = (folder for folder, files in by_folder.items() if any(map(_is_of_weights, files)))
+    return sorted(
+        (folder for folder in with_weights if folder and set(_CONFIGS) & set(by_folder[folder])), key=in_natural_order
+    )
+
+
+def in_natural_order(name: str) -> list[int | str]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def _is_of_weights(file: str) -> bool:
+    return bool(_WHOLE_MODEL.fullmatch(file)) or file.startswith("adapter_model.") or file.endswith(".safetensors")
+
+
+def strays(source: Source, weights: Collection[str]) -> list[str]:
+    """Returns the files that vLLM would take for a part of these weights, or for their index."""
+    suffixes = {PurePosixPath(name).suffix for name in weights}
+    if not suffixes or not suffixes <= _INDEXES.keys() or any(name.startswith("consolidated") for name in weights):
+        return []
+    indexes = [index for index in _INDEXES.values() if index in source.files]
+    if any(_listed_in(source, index) == set(weights) for index in indexes if index == _INDEXES[".safetensors"]):
+        return []  # vLLM then goes by it
+    tensors = [name for suffix in (".safetensors", *suffixes) for name in _matching(source, f"*{suffix}")]
+    others = [name for name in tensors if name not in weights and not fnmatch(name, "training_args*")]
+    stale = [index for index in indexes if index.removesuffix(".index.json").endswith((".safetensors", *suffixes))]
+    return sorted({*others, *(index for index in stale if _listed_in(source, index) != set(weights))})
 
 
 def _is_redundant(name: str, names: Collection[str], weights: Collection[str]) -> bool:
@@ -37,7 +96,8 @@ def _is_redundant(name: str, names: Collection[str], weights: Collection[str]) -
         return True
     if not _TENSORS.fullmatch(name):
         return False
-    if not weights or _WHOLE_MODEL.fullmatch(name):
+    is_an_adapter = any(weight.startswith("adapter_model.") for weight in weights)
+    if not weights or is_an_adapter or _WHOLE_MODEL.fullmatch(name) or name.startswith("adapter_model."):
         return True
     if name.endswith(".gguf"):
         return "mmproj" not in name.lower() or not any(weight.endswith(".gguf") for weight in weights)
@@ -88,7 +148,7 @@ def weight_files(source: Source, load_format: str, gguf_file: str | None) -> lis
         if present and "sharded" in load_format:  # one file for each rank, which no index lists
             return present
         if present:
-            return _indexed(source, index, present) or _with_all_shards(present)
+            return _of_the_last_save(source, index, present)
     return _gguf_files(source, None) if any(name.endswith(".gguf") for name in source.files) else []
 
 
@@ -96,10 +156,18 @@ def _matching(source: Source, pattern: str) -> list[str]:
     return sorted(name for name in source.files if "/" not in name and fnmatch(name, pattern))
 
 
-def _indexed(source: Source, index: str, present: list[str]) -> list[str]:
+def _of_the_last_save(source: Source, index: str, present: list[str]) -> list[str]:
+    """A folder may keep the index, and even the shards, of an earlier save. Transformers prefers the single file."""
+    listed = _listed_in(source, index)
+    single = index.removesuffix(".index.json")
+    if single in present and single not in listed:
+        return [name for name in present if name not in listed and not _SHARD.fullmatch(name)]
+    return sorted(listed) if listed & set(present) else _with_all_shards(present)
+
+
+def _listed_in(source: Source, index: str) -> set[str]:
     weight_map = read_json(source, index).get("weight_map")
-    names = {str(name) for name in weight_map.values()} if isinstance(weight_map, dict) else set()
-    return sorted(names) if names & set(present) else []  # some repos keep the index of another sharding
+    return {str(name) for name in weight_map.values()} if isinstance(weight_map, dict) else set()
 
 
 def _with_all_shards(names: list[str]) -> list[str]:

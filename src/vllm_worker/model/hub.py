@@ -17,7 +17,8 @@ from huggingface_hub import constants, errors, file_download, utils
 from vllm_worker.config.references import Reference
 from vllm_worker.failures import Code, Failure, quoted
 from vllm_worker.logs import log
-from vllm_worker.model import cache
+from vllm_worker.model import unfinished
+from vllm_worker.model.source import withheld
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ for noisy in ("huggingface_hub", "httpx2"):  # they would log every URL, signed 
     logging.getLogger(noisy).setLevel(logging.ERROR)
 # A cut connection loses the chunk in hand, and progress shows only whole chunks. The default is 10 MiB.
 constants.DOWNLOAD_CHUNK_SIZE = 2**19
-file_download.WeakFileLock = cache.turn_to_download  # type: ignore[assignment]
+file_download.WeakFileLock = unfinished.turn_to_download  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,15 @@ class Repo:
     _reads: dict[tuple[str, int, int], bytes] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
-    def open_briefly(cls, reference: Reference, commit: str, token: str | None) -> "Repo | None":
+    def open_briefly(cls, reference: Reference, revision: str | None, token: str | None) -> "Repo | None":
         """Makes one request only. If that fails, the copy on disk will have to do."""
         try:
             info = hub.model_info(
-                reference.name, revision=commit, files_metadata=True, token=token, timeout=_BRIEF_TIMEOUT_S
+                reference.name, revision=revision, files_metadata=True, token=token, timeout=_BRIEF_TIMEOUT_S
             )
         except _ERRORS:
             return None
-        return cls._listed(reference, info, commit, token) if info.sha == commit else None
+        return cls._listed(reference, info, info.sha, token) if info.sha else None
 
     @classmethod
     def _listed(cls, reference: Reference, info: hub.ModelInfo, commit: str, token: str | None) -> "Repo":
@@ -74,7 +75,7 @@ class Repo:
             commit = info.sha
             # The listing of a gated repo is public, so only a file shows whether we may read it. A mirror's files
             # can also be of another commit than its listing.
-            probe = _file_to_probe(names)
+            probe = _file_to_probe(names, reference.folder)
             if probe:
                 url = hub.hf_hub_url(info.id, probe, revision=reference.revision)
                 commit = hub.get_hf_file_metadata(url, token=token, timeout=_TIMEOUT_S).commit_hash or commit
@@ -92,7 +93,7 @@ class Repo:
 
     def size_bytes(self, name: str) -> int:
         if self.sizes[name] is None:
-            metadata = self._call(lambda: hub.get_hf_file_metadata(self._url(name), self.token, _TIMEOUT_S))
+            metadata = self._call(lambda: hub.get_hf_file_metadata(self._url(name), self.token, _TIMEOUT_S), name)
             self.sizes[name] = metadata.size
         return self.sizes[name] or 0
 
@@ -114,7 +115,7 @@ class Repo:
                 return bytes(content[skip : skip + length])
 
         if length and (name, start, length) not in self._reads:
-            self._reads[name, start, length] = self._call(get)
+            self._reads[name, start, length] = self._call(get, name)
         return self._reads.get((name, start, length), b"")
 
     def give_up_xet(self) -> bool:
@@ -140,30 +141,33 @@ class Repo:
                 log.warning("Xet did not deliver %s, so it comes by plain HTTP.", quoted(name))
                 download()
 
-        self._call(download_by_either_way)
+        self._call(download_by_either_way, name)
 
     def _url(self, name: str) -> str:
         return hub.hf_hub_url(self.repo_id, name, revision=self.commit)
 
-    def _call(self, call: Callable[[], T]) -> T:
-        return _with_retries(call, self.reference, self.token)
+    def _call(self, call: Callable[[], T], file: str) -> T:
+        return _with_retries(call, self.reference, self.token, file)
 
 
-def _file_to_probe(names: list[str]) -> str | None:
-    """A mirror may list files that it does not serve, so this is one that any start needs."""
-    for name in ("config.json", "params.json", "adapter_config.json", "tokenizer_config.json"):
-        if name in names:
-            return name
-    return next((name for name in names if name.endswith((".json", ".gguf"))), None)
+def _file_to_probe(names: list[str], folder: str) -> str | None:
+    """A mirror may list files that it does not serve, so this is one that the start needs."""
+    in_the_folder = [name for name in names if name.startswith(folder)] or names
+    for wanted in ("config.json", "params.json", "adapter_config.json", "tokenizer_config.json"):
+        found = [name for name in in_the_folder if name.rpartition("/")[2] == wanted]
+        if found:
+            return min(found, key=len)
+    return next((name for name in in_the_folder if name.endswith((".json", ".gguf"))), None)
 
 
-def needs_a_token(reference: Reference) -> bool:
-    """Asks as a worker with no HF_TOKEN would. Only a refusal counts, so a Hub that is out of reach says no."""
+def needs_a_token(reference: Reference) -> bool | None:
+    """Asks as a worker with no HF_TOKEN would. Returns None if the Hub does not say."""
     try:
         url = hub.hf_hub_url(reference.name, "config.json", revision=reference.revision)
         hub.get_hf_file_metadata(url, token=False, timeout=_BRIEF_TIMEOUT_S)
     except _ERRORS as error:
-        return isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403)
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        return {401: True, 403: True, 404: False}.get(status or 0)
     return False
 
 
@@ -189,7 +193,7 @@ def public_url(repo_id: str) -> str:
     return f"{constants.HUGGINGFACE_CO_URL_HOME}{repo_id}"
 
 
-def _with_retries(call: Callable[[], T], reference: Reference, token: str | None) -> T:
+def _with_retries(call: Callable[[], T], reference: Reference, token: str | None, file: str | None = None) -> T:
     pauses = iter(RETRY_PAUSES_S)
     patience_s = float(_MOST_RATE_LIMIT_WAIT_S)
     while True:
@@ -197,6 +201,8 @@ def _with_retries(call: Callable[[], T], reference: Reference, token: str | None
             return call()
         except _ERRORS as raised:
             error = _first_cause(raised)
+            if file and isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404:
+                raise withheld(file, reference.name) from raised
             failure = _explain(error, reference, token)
             reset_s = _rate_limit_reset_s(error)
             pause_s = reset_s if reset_s and reset_s <= patience_s else next(pauses, None)
@@ -228,7 +234,11 @@ def _explain(error: BaseException, reference: Reference, token: str | None) -> F
     variable = reference.variable
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if isinstance(error, errors.RevisionNotFoundError):
-        pin = {"MODEL_NAME": "MODEL_REVISION", "TOKENIZER_NAME": "TOKENIZER_REVISION"}.get(variable, variable)
+        pin = {
+            "MODEL_NAME": "MODEL_REVISION",
+            "TOKENIZER_NAME": "TOKENIZER_REVISION",
+            "BASE_MODEL_NAME": "BASE_MODEL_REVISION",
+        }.get(variable, variable)
         message = f"{name} has no revision {quoted(reference.revision)}."
         return Failure(Code.REVISION_NOT_FOUND, message, f"Set {pin} to one of its branches, tags or commits.")
     in_the_way = _of_something_in_the_way(error, name)

@@ -5,7 +5,6 @@ import ctypes
 import itertools
 import mmap
 import os
-import re
 import threading
 import time
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from vllm_worker.config.flags import Options
+from vllm_worker.model.files import in_natural_order
 from vllm_worker.units import MIB
 
 _READERS = 16
@@ -49,9 +49,7 @@ def stays_cached(path: Path) -> bool:
 
 
 def in_load_order(files: list[Path]) -> list[Path]:
-    return sorted(
-        files, key=lambda file: [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", file.name)]
-    )
+    return sorted(files, key=lambda file: in_natural_order(file.name))
 
 
 def prefetch(

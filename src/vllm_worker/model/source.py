@@ -1,9 +1,10 @@
 """A repository's files, wherever they are."""
 
 import contextlib
+import functools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,7 +12,7 @@ from typing import Any, Protocol
 from vllm_worker.failures import Code, Failure, quoted
 
 MAX_JSON_BYTES = 64 * 2**20
-_DEEPEST_LEVEL = 4
+_DEEPEST_LEVEL = 6
 _POINTER = b"version https://git-lfs"
 _MAX_POINTER_BYTES = 1024
 
@@ -62,6 +63,37 @@ def _names_under(folder: Path | str, levels: int) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
+class Subfolder:
+    """One folder of a source, as if it were all."""
+
+    whole: Source
+    folder: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.whole.label.rstrip('/')}/{self.folder}"
+
+    @functools.cached_property
+    def files(self) -> frozenset[str]:
+        return names_in(self.folder, self.whole.files)
+
+    def size_bytes(self, name: str) -> int:
+        return self.whole.size_bytes(f"{self.folder}/{name}")
+
+    def read(self, name: str, start: int, length: int) -> bytes:
+        return self.whole.read(f"{self.folder}/{name}", start, length)
+
+
+def names_in(folder: str, names: Iterable[str]) -> frozenset[str]:
+    prefix = f"{folder}/" if folder else ""
+    return frozenset(name.removeprefix(prefix) for name in names if name.startswith(prefix))
+
+
+def is_on_disk(source: Source) -> bool:
+    return isinstance(source.whole if isinstance(source, Subfolder) else source, Folder)
+
+
+@dataclass(frozen=True)
 class ObjectStore:
     """A URL that vLLM's own loaders read. The worker sees none of its files."""
 
@@ -89,6 +121,13 @@ def read_json(source: Source, name: str) -> dict[str, Any]:
     return content
 
 
+def read_text(source: Source, name: str) -> str:
+    try:
+        return source.read(name, 0, MAX_JSON_BYTES).decode()
+    except UnicodeDecodeError as error:
+        raise damaged(source, name, "is not text in UTF-8") from error
+
+
 def refuse_a_pointer(source: Source, name: str) -> None:
     """A clone without Git LFS has a few lines of text in place of each large file."""
     if source.size_bytes(name) <= _MAX_POINTER_BYTES and source.read(name, 0, len(_POINTER)) == _POINTER:
@@ -112,3 +151,13 @@ def unreadable(what: str, error: OSError) -> Failure:
     """An error of the system says nothing about the model, nor about other hosts."""
     fix = "Retry on another worker. If all fail, check the volume and the file's permissions."
     return Failure(Code.INTERNAL_ERROR, f"{what} cannot be read ({error.strerror}).", fix, may_pass_elsewhere=True)
+
+
+class WithheldFileError(Failure):
+    pass
+
+
+def withheld(name: str, repo: str) -> Failure:
+    message = f"The Hub lists {quoted(name)} of {repo}, but answers 404 for it."
+    fix = "If HF_ENDPOINT names a mirror, have it fetch that file, or unset it."
+    return WithheldFileError(Code.MODEL_NOT_FOUND, message, fix, {"file": name})

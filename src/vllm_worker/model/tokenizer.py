@@ -9,56 +9,76 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_worker.config.template import as_plain_jinja
-from vllm_worker.model.source import MAX_JSON_BYTES, Source, read_json
+from vllm_worker.model.source import MAX_JSON_BYTES, Source, read_json, read_text
+
+QUESTION = {"role": "user", "content": "QUESTION"}
 
 
 @dataclass(frozen=True)
 class Behaviour:
-    takes_tools: bool
-    opening: str = ""  # the end of a prompt, where the reply begins
-    opening_without_thinking: str = ""
+    """What a template does. Rendering it is slow, so each part waits until it is asked for."""
+
+    template: str
+
+    @functools.cached_property
+    def takes_tools(self) -> bool:
+        code = " ".join(re.findall(r"\{[{%].*?[%}]\}", self.template, re.DOTALL))
+        return bool(re.search(r"(?<![\w<'\"/])tools\b", code))
+
+    @functools.cached_property
+    def prompt(self) -> str | None:
+        return rendered(self.template, [QUESTION], add_generation_prompt=True)
+
+    @functools.cached_property
+    def opening(self) -> str:
+        """The end of a prompt, where a reply that may think begins."""
+        return _after_the_question(self.prompt) if "think>" in self.template else ""
+
+    @functools.cached_property
+    def opening_without_thinking(self) -> str:
+        if "think>" not in self.template:
+            return ""
+        return _after_the_question(
+            rendered(self.template, [QUESTION], add_generation_prompt=True, enable_thinking=False)
+        )
 
 
-def read_templates(source: Source) -> str | None:
+def read_templates(source: Source, *, for_tools: bool = True) -> str | None:
     """Returns the default one and the one for tools, one after the other."""
-    names = [
-        name for name in ("chat_template.jinja", "additional_chat_templates/tool_use.jinja") if name in source.files
-    ]
-    if names:
-        return "".join(source.read(name, 0, MAX_JSON_BYTES).decode(errors="replace") for name in names)
+    files = ["chat_template.jinja", *(["additional_chat_templates/tool_use.jinja"] if for_tools else [])]
+    if source.files.intersection(files):
+        return "".join(read_text(source, name) for name in files if name in source.files)
+    names = ("default", "tool_use") if for_tools else ("default",)
     for name in ("tokenizer_config.json", "chat_template.json"):
         template = read_json(source, name).get("chat_template")
         if isinstance(template, list):
-            wanted = (
-                entry for entry in template if isinstance(entry, dict) and entry.get("name") in ("default", "tool_use")
-            )
+            wanted = (entry for entry in template if isinstance(entry, dict) and entry.get("name") in names)
             return "".join(str(entry.get("template")) for entry in wanted)
         if isinstance(template, str):
             return template
     return None
 
 
-@functools.lru_cache(maxsize=4)
-def behaviour_of(template: str) -> Behaviour:
-    code = " ".join(re.findall(r"\{[{%].*?[%}]\}", template, re.DOTALL))
-    takes_tools = bool(re.search(r"(?<![\w<'\"/])tools\b", code))
-    if "think>" not in template:
-        return Behaviour(takes_tools)
-    return Behaviour(takes_tools, _opening(template), _opening(template, enable_thinking=False))
+behaviour_of = functools.lru_cache(maxsize=4)(Behaviour)
 
 
-def _opening(template: str, **switches: Any) -> str:
-    from jinja2.sandbox import ImmutableSandboxedEnvironment  # slow to import, and few templates think
+def rendered(template: str, messages: list[dict[str, str]], **variables: Any) -> str | None:
+    """Renders it as Transformers does. Returns None if the template raises, as it can with anything."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment  # slow to import
 
-    with contextlib.suppress(Exception):  # a template can raise anything
+    with contextlib.suppress(Exception):
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        prompt = environment.from_string(as_plain_jinja(template)).render(
-            messages=[{"role": "user", "content": "QUESTION"}], add_generation_prompt=True, strftime_now=str, **switches
+        tokens = {"bos_token": "", "eos_token": ""}
+        return environment.from_string(as_plain_jinja(template)).render(
+            tokens | variables, messages=messages, strftime_now=str
         )
-        return prompt.rpartition("QUESTION")[2].strip()
-    return ""
+    return None
+
+
+def _after_the_question(prompt: str | None) -> str:
+    return (prompt or "").rpartition(QUESTION["content"])[2].strip()
 
 
 def missing_tokens(source: Source, tokens: Collection[str]) -> frozenset[str]:

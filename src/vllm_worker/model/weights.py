@@ -38,7 +38,8 @@ class Weights:
 
 def read_tensors(source: Source, names: list[str]) -> list[Tensor]:
     with ThreadPoolExecutor(16) as pool:
-        return [tensor for tensors in pool.map(lambda name: _header(source, name), names) for tensor in tensors]
+        headers = pool.map(lambda name: read_header(source, name)[0], names)
+        return [_tensor(key, entry) for entries in headers for key, entry in entries.items()]
 
 
 def sample_tensors(source: Source, names: list[str]) -> list[Tensor]:
@@ -76,29 +77,26 @@ def joined_headers(source: Source, names: list[str]) -> dict[str, Any] | None:
     """Returns the shards' headers if `read_tensors` has had them all, as they then cost no further request."""
     if len(names) > MOST_HEADERS_FROM_THE_HUB:
         return None
-    return {key: entry for name in names for key, entry in json.loads(_header_text(source, name)).items()}
+    return {key: entry for name in names for key, entry in read_header(source, name)[0].items()}
 
 
-def _header_text(source: Source, name: str) -> bytes:
+def read_header(source: Source, name: str) -> tuple[dict[str, Any], int]:
+    """Returns the entry of each tensor, and where their data begins."""
     length = int.from_bytes(source.read(name, 0, 8), "little")
-    return source.read(name, 8, length) if length <= _MAX_HEADER_BYTES else b""
-
-
-def _header(source: Source, name: str) -> list[Tensor]:
-    text = _header_text(source, name)
     try:
-        header: dict[str, Any] = json.loads(text)
-        header.pop("__metadata__", None)
-        spans = {key: [int(offset) for offset in entry["data_offsets"]] for key, entry in header.items()}
-        tensors = [
-            Tensor(key, str(header[key]["dtype"]), max(0, end - start), tuple(map(int, header[key].get("shape", ()))))
-            for key, (start, end) in spans.items()
-        ]
+        entries: dict[str, Any] = json.loads(source.read(name, 8, length) if length <= _MAX_HEADER_BYTES else b"")
+        entries.pop("__metadata__", None)
+        data_bytes = sum(_tensor(key, entry).size_bytes for key, entry in entries.items())
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
         raise damaged(source, name, "is not a safetensors file (a Git LFS pointer, perhaps)") from error
-    if 8 + len(text) + sum(tensor.size_bytes for tensor in tensors) > source.size_bytes(name):
+    if 8 + length + data_bytes > source.size_bytes(name):
         raise damaged(source, name, "is cut short")
-    return tensors
+    return entries, 8 + length
+
+
+def _tensor(name: str, entry: dict[str, Any]) -> Tensor:
+    start, end = map(int, entry["data_offsets"])
+    return Tensor(name, str(entry["dtype"]), max(0, end - start), tuple(map(int, entry.get("shape", ()))))
 
 
 def weigh(tensors: list[Tensor], *, layers: int | None, tied_head: bool, speculates: bool) -> Weights:

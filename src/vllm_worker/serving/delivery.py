@@ -2,16 +2,14 @@
 
 import asyncio
 import contextlib
-import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import aiohttp
 import orjson
 
-from vllm_worker.failures import Code, Failure, invalid_request
+from vllm_worker.failures import Code, Failure
 from vllm_worker.jobs import routes
 from vllm_worker.jobs.calls import read_job
 from vllm_worker.jobs.job import Aside, Job, Slot
@@ -20,38 +18,9 @@ from vllm_worker.jobs.running import as_failure
 from vllm_worker.jobs.sse import Event
 from vllm_worker.logs import log
 from vllm_worker.serving.metrics import Metrics
+from vllm_worker.serving.uploads import CHUNK_PAUSES_S, RESULT_PAUSES_S, UploadError, upload
 from vllm_worker.serving.worker import Worker
-from vllm_worker.tasks import Tasks, with_helper
-
-CHUNK_PAUSES_S = (0.1, 0.25, 0.5, 1, 2, 4, 5, 5, 5)
-RESULT_PAUSES_S = (*CHUNK_PAUSES_S, 10, 10, 20, 30)
-_NOT_STORED = (408, 429, 500, 502, 503)  # with a 504, a proxy may have passed it on
-
-
-@dataclass(eq=False)
-class UploadError(Exception):
-    reason: str
-    status: int | None = None
-
-
-async def upload(post: Callable[[], Awaitable[None]], pauses_s: Sequence[float], *, may_repeat: bool) -> None:
-    """A dropped connection or a proxy's time-out leaves it open whether the body arrived. Then `may_repeat` decides."""
-    for pause_s in (*pauses_s, None):
-        try:
-            return await post()
-        except aiohttp.ClientResponseError as refusal:
-            error = UploadError(f"HTTP {refusal.status}", refusal.status)
-            try_again = refusal.status in _NOT_STORED or (refusal.status >= 500 and may_repeat)
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            error = UploadError("no connection")
-            try_again = True
-        except (aiohttp.ClientError, TimeoutError):
-            error = UploadError("a dropped connection")
-            try_again = may_repeat
-        if not try_again or pause_s is None:
-            raise error
-        await asyncio.sleep(pause_s)
-
+from vllm_worker.tasks import Tasks
 
 Post = Callable[[str, bytes], Awaitable[None]]
 
@@ -156,27 +125,3 @@ async def finish(job_id: str, body: bytes, post_result: Post) -> None:
 
 def _failed(failure: Failure) -> bytes:
     return orjson.dumps({"error": failure.to_json()})  # a string: RunPod drops an error that is an object
-
-
-def read_test_input(text: str | bytes) -> Any:
-    try:
-        job = json.loads(text)
-    except (ValueError, RecursionError):
-        fix = """Pass one job in single quotes, such as '{"input": {"prompt": "Hello"}}'."""
-        raise invalid_request("The test input is not valid JSON.", fix) from None
-    return job.get("input", job) if isinstance(job, dict) else job
-
-
-async def run_one_job(job_input: Any, worker: Worker) -> int:
-    async def discard_chunk(job_id: str, body: bytes) -> None:
-        """The result repeats it."""
-
-    async def stop_on_signal() -> None:
-        await worker.ending.wait()
-        if worker.supervisor.failure is None:
-            worker.runner.stop()
-
-    outcome = json.loads(await with_helper(work_on("test", job_input, worker, discard_chunk), stop_on_signal))
-    failed = "error" in outcome
-    print(json.dumps({"status": "FAILED" if failed else "COMPLETED"} | outcome, indent=2, ensure_ascii=False))
-    return int(failed)

@@ -20,9 +20,10 @@ from vllm_worker.jobs.running import as_failure, stopping
 from vllm_worker.logs import log
 from vllm_worker.serving.caller import Caller, cors_response, is_preflight, passing
 from vllm_worker.serving.connection import Connection, note_headers
-from vllm_worker.serving.keys import check_key, headers_with_a_key
+from vllm_worker.serving.keys import check_key, headers_with_a_key, tenant_of
 from vllm_worker.serving.metrics import Metrics
-from vllm_worker.serving.responses import broken_encoding, error_response, json_response, parse_body
+from vllm_worker.serving.request_bodies import broken_encoding, parse_body
+from vllm_worker.serving.responses import error_response, json_response
 from vllm_worker.serving.worker import Worker
 from vllm_worker.supervision.supervisor import State
 from vllm_worker.tasks import with_helper
@@ -52,7 +53,8 @@ class HttpServer:
             slots = asyncio.Semaphore(self._settings.max_concurrency)
             self._slot = lambda: slots
 
-    async def run(self, host: str, port: int) -> int | None:
+    async def run(self, port: int) -> int | None:
+        host = self._settings.http_host
         health_port = self._settings.port_health
         try:
             await self._listen(host, port, only_health=False)
@@ -61,7 +63,12 @@ class HttpServer:
         except OSError as error:
             log.error("Cannot listen on %s: %s. Set PORT or PORT_HEALTH to a free port.", host, error.strerror)
             return 1
-        log.info("Listening on http://%s:%d%s.", host, port, "" if self._keys else ", with no API_KEY")
+        log.info(
+            "Listening on http://%s:%d%s.",
+            host,
+            self._servers[0].sockets[0].getsockname()[1],
+            "" if self._keys else ", with no API_KEY",
+        )
         await self._worker.ending.wait()
         await self._worker.drain(self._worker.jobs)
         return None
@@ -90,6 +97,8 @@ class HttpServer:
         try:
             if is_preflight(request):  # a browser sends no key with it
                 return await self._preflight(request_id, path, request)
+            if self._worker.closed:
+                raise replace(self._worker.closed)
             check_key(request.headers, self._keys)
             opened = routes.opened_route(path, self._front_end, over_http=True)
             if not opened and routes.allowed_route(path, request.method) == routes.METRICS:
@@ -125,14 +134,15 @@ class HttpServer:
             raise self._worker.supervisor.failure or stopping()
         content = await self._read_body(request, memory)
         headers = self._passing_headers(request)
+        tenant = tenant_of(request.headers, self._keys)
         if not is_opened:
             body = parse_body(content, request, self._settings.max_request_bytes) if request.method == "POST" else None
-            return replace(read_request(path, body), headers=headers)
+            return replace(read_request(path, body), headers=headers, tenant=tenant)
 
         is_object = content.lstrip().startswith(b"{")
         body = parse_body(content, request, self._settings.max_request_bytes) if is_object else None
         opened = Opened(request.method, request.rel_url.raw_query_string, None if is_object else content)
-        return Call(path, body, headers=headers, opened=opened)
+        return Call(path, body, headers=headers, opened=opened, tenant=tenant)
 
     async def _read_body(self, request: web.Request, memory: Share) -> bytes:
         stall_s = self._settings.client_stall_timeout

@@ -11,6 +11,7 @@ from vllm_worker.config.flags import as_text
 from vllm_worker.engine.engine import Engine
 from vllm_worker.failures import CODES, Fault
 from vllm_worker.fit.case import SIZE_OPTIONS
+from vllm_worker.jobs.tenants import public_metrics
 from vllm_worker.serving.worker import Worker
 from vllm_worker.supervision.supervisor import State
 from vllm_worker.units import GIB
@@ -31,9 +32,10 @@ class Metrics(Collector):
     async def with_vllms(self) -> str:
         """While the engine is down, the worker's own must still be there."""
         supervisor = self._worker.supervisor
-        theirs = (
-            await supervisor.engine.client.metrics() if supervisor.engine and supervisor.state is State.READY else ""
-        )
+        engine = supervisor.engine
+        if engine is None or supervisor.state is not State.READY:
+            return self.text().decode()
+        theirs = public_metrics(await engine.client.metrics(), engine.deployment)
         return self.text().decode() + theirs
 
     def collect(self) -> Iterator[Metric]:

@@ -17,10 +17,7 @@ def serve_queue(spawner: Spawner) -> int:
     return 0
 
 
-def serve_http(spawner: Spawner, host: str | None = None, port: int | None = None) -> NoReturn:
+def serve_http(spawner: Spawner, port: int | None = None) -> NoReturn:
     from vllm_worker.serving.http import HttpServer
 
-    run_worker(
-        spawner,
-        lambda worker: HttpServer(worker).run(host or worker.settings.http_host, port or worker.settings.port),
-    )
+    run_worker(spawner, lambda worker: HttpServer(worker).run(worker.settings.port if port is None else port))

@@ -5,19 +5,20 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any, NoReturn, TypeVar
 
 import uvloop
 
 from vllm_worker import logs
+from vllm_worker.config.access import why_closed
 from vllm_worker.config.deployment import all_variables
-from vllm_worker.config.front_end import FrontEnd, read_front_end
+from vllm_worker.config.front_end import read_front_end
 from vllm_worker.config.settings import Settings, read_settings
 from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.spawner import Spawner
 from vllm_worker.failures import unexpected
-from vllm_worker.fit.case import MOST_CONCURRENCY
+from vllm_worker.fit import concurrency
 from vllm_worker.jobs.memory import RequestMemory, limit_bytes
 from vllm_worker.jobs.running import Runner
 from vllm_worker.logs import log, log_bug
@@ -26,8 +27,6 @@ from vllm_worker.startup.time_limit import start_limit_s
 from vllm_worker.supervision.supervisor import State, Supervisor
 from vllm_worker.tasks import Tasks, cleaning_up
 
-_TYPICAL_REQUEST_TOKENS = 2048
-_CONCURRENCY_WITHOUT_CACHE = 30
 _LAST_UPLOADS_S = 5
 _CLEAN_UP_S = 5
 _OPEN_FILES = 65535
@@ -36,27 +35,17 @@ Serve = Callable[["Worker"], Coroutine[Any, Any, int | None]]
 T = TypeVar("T")
 
 
-def concurrency_for(facts: Facts) -> int:
-    """Takes as many typical requests as the KV cache holds, within vLLM's batch."""
-    if not (facts.generates and facts.kv_tokens):
-        return _CONCURRENCY_WITHOUT_CACHE
-    return max(min(_requests_held(facts), MOST_CONCURRENCY), 4)
-
-
-def _requests_held(facts: Facts) -> int:
-    return min(facts.kv_tokens // min(facts.max_model_len, _TYPICAL_REQUEST_TOKENS), facts.max_num_seqs)
-
-
 class Worker:
-    def __init__(self, supervisor: Supervisor, settings: Settings, front_end: FrontEnd | None = None) -> None:
+    def __init__(self, supervisor: Supervisor, settings: Settings, variables: Mapping[str, str] | None = None) -> None:
         self.settings = settings
-        self.front_end = front_end or FrontEnd()
+        self.front_end = read_front_end(variables or {})
+        self.closed = why_closed(settings, variables or {})
         self.supervisor = supervisor
         self.tasks = Tasks(on_error=self.fail)
         self.jobs: set[asyncio.Task[Any]] = set()
         self.runner = Runner(supervisor, settings, self.tasks)
         self.memory = RequestMemory(limit_bytes(settings))
-        self.concurrency = settings.max_concurrency or _CONCURRENCY_WITHOUT_CACHE
+        self.concurrency = settings.max_concurrency or concurrency.WITHOUT_A_CACHE
         self.ending = asyncio.Event()
         self.changed = asyncio.Event()  # anything that bears on taking jobs; whoever waits on it clears it
         self._sized_for: Facts | None = None
@@ -118,10 +107,11 @@ class Worker:
 
     def _size_for(self, facts: Facts) -> None:
         self._sized_for = facts
-        self.concurrency = self.settings.max_concurrency or concurrency_for(facts)
+        limits = (facts.kv_tokens if facts.generates else 0, facts.max_model_len, facts.max_num_seqs)
+        self.concurrency = self.settings.max_concurrency or concurrency.jobs_at_once(*limits)
         log.info("Running up to %d jobs at once.", self.concurrency)
-        held = _requests_held(facts)
-        if facts.generates and 0 < held < (self.settings.max_concurrency or 0):
+        held = concurrency.typical_requests_held(*limits)
+        if 0 < held < (self.settings.max_concurrency or 0):
             log.warning("That is more than the %d typical requests that the engine holds; the rest will wait.", held)
 
 
@@ -158,7 +148,7 @@ def _worker_of_this_process(spawner: Spawner) -> Worker:
     settings, _ = read_settings(variables)
     logs.use_json(settings.log_format == "json")
     supervisor = Supervisor(Launcher(spawner, os.environ), settings, start_limit_s(variables))
-    worker = Worker(supervisor, settings, read_front_end(variables))
+    worker = Worker(supervisor, settings, variables)
 
     def on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         was_raised_by_a_callback = "handle" in context and "exception" in context

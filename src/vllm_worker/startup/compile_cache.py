@@ -248,7 +248,7 @@ def _is_lasting(path: Path) -> bool:
 
 def _remove_abandoned(folder: Path) -> None:
     """The drafts of workers that were killed."""
-    for draft in folder.glob("*.part"):
+    for draft in folder.glob(f"*.{'[0-9a-f]' * 12}.part"):
         with contextlib.suppress(OSError):
             if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_S:
                 draft.unlink()

@@ -17,7 +17,6 @@ from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.spawner import Spawner
 from vllm_worker.engine.trial import trial_for
 from vllm_worker.failures import Code, Failure
-from vllm_worker.fit.advice import advise_after_start
 from vllm_worker.fit.probe import probe
 from vllm_worker.logs import log
 from vllm_worker.startup import outcome, preflight, volume
@@ -83,8 +82,7 @@ class Launcher:
         except Failure as failure:
             if failure.code == Code.UNSUPPORTED_MODEL and await self._mends_files():
                 return await self.launch(precautions)
-            gpu_size = self._prepared.deployment.env.get("RUNPOD_GPU_SIZE", "")
-            raise advise_after_start(self._prepared.case, failure, gpu_size) from None
+            raise outcome.advised(self._prepared, failure) from None
 
     async def close(self) -> None:
         """It raises no error."""

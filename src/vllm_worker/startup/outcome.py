@@ -1,6 +1,7 @@
 """What an attempt has come to: whether its engine will do, and what the operator is told of it."""
 
 from dataclasses import asdict
+from pathlib import Path
 
 from vllm_worker.config.flags import AUTO_CONTEXT, Options, as_variables
 from vllm_worker.engine.diagnosis.remedies import FP8_CACHE, LARGER_GPU, Remedy, advice
@@ -9,10 +10,12 @@ from vllm_worker.engine.engine_process import EngineProcess
 from vllm_worker.engine.protocol import Facts
 from vllm_worker.failures import Code, Failure
 from vllm_worker.fit import report
+from vllm_worker.fit.advice import advise_after_start
 from vllm_worker.fit.case import Parallel
-from vllm_worker.fit.parsers import takes_tools
+from vllm_worker.fit.parser_choice import tools_refusal
 from vllm_worker.fit.verdict import context_floor
 from vllm_worker.logs import log
+from vllm_worker.model.source import withheld
 from vllm_worker.startup.attempt import Attempt
 from vllm_worker.startup.prepared import Prepared
 from vllm_worker.units import gib
@@ -40,6 +43,14 @@ def changes_of(prepared: Prepared, attempt: Attempt, first: Facts | None) -> Opt
     if tuple(attempt.spec.features) != asked:
         changes["engine_features"] = ",".join(attempt.spec.features) or "none"
     return changes
+
+
+def advised(prepared: Prepared, failure: Failure) -> Failure:
+    """Completes the failure of an attempt with what the checks before it have seen."""
+    needed = [name for name in prepared.withheld if Path(name).name in (failure.cause.exception_text or "")]
+    if needed:
+        return withheld(needed[0], prepared.deployment.model.name)
+    return advise_after_start(prepared.case, failure, prepared.deployment.env.get("RUNPOD_GPU_SIZE", ""))
 
 
 def check_context(prepared: Prepared, attempt: Attempt, facts: Facts, first: Facts | None) -> Failure | None:
@@ -81,7 +92,7 @@ def engine_of(
         metadata=case.metadata,
         options=options,
         passed_trial=passed_trial,
-        takes_tools=takes_tools(case.metadata),
+        tools_refusal=tools_refusal(case) if prepared.deployment.settings.fit_check == "enforce" else None,
         gpu=case.hardware.name,
         report=start_report,
     )

@@ -1,27 +1,22 @@
 """All that comes before the engine: settings, model, fit, and only then the download."""
 
-import contextlib
-import hashlib
-import json
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from fnmatch import fnmatch
 from functools import partial
-from pathlib import Path
 
+from vllm_worker.config.access import why_closed
 from vllm_worker.config.deployment import Deployment, read_deployment
 from vllm_worker.config.flags import Options
 from vllm_worker.config.schema import Schema
-from vllm_worker.engine.installation import cache_home
-from vllm_worker.failures import Code, Failure
+from vllm_worker.config.secrets import may_hold_a_secret, texts_in
 from vllm_worker.fit import report
 from vllm_worker.fit.advice import advised_plan, considering_the_pool
 from vllm_worker.fit.case import Case
 from vllm_worker.fit.probe import probe
 from vllm_worker.fit.verdict import Plan, make_plan
 from vllm_worker.logs import keep_secret, log
-from vllm_worker.model import adapter_weights, cache, prefetch
+from vllm_worker.model import cache, prefetch
 from vllm_worker.model.download import Downloader
 from vllm_worker.model.locate import Located
 from vllm_worker.model.parts import Parts, find_parts
@@ -29,6 +24,7 @@ from vllm_worker.model.source import Folder, ObjectStore
 from vllm_worker.model.weights import joined_headers
 from vllm_worker.startup import writable
 from vllm_worker.startup.compile_cache import with_stored_cache
+from vllm_worker.startup.paths import paths_for_vllm, strays_of
 from vllm_worker.startup.prepared import Prepared
 from vllm_worker.startup.time_limit import silence_limit_s
 from vllm_worker.startup.volume import Volume
@@ -71,7 +67,7 @@ def prepare(
 
     if prefetch.suits(plan.options):
         _warm_page_cache(parts.model, hardware.host_ram_bytes or 0, shards_loaded)
-    fixed = _paths(deployment, parts, downloader)
+    fixed = paths_for_vllm(deployment, parts, downloader)
     fixed["allowed_media_domains"] = _NO_MEDIA_HOSTS
     fixed["disable_uvicorn_access_log"] = plan.options.get("disable_uvicorn_access_log", True)
     case = with_stored_cache(deployment, case, fixed)
@@ -80,9 +76,11 @@ def prepare(
     for line in report.start_lines(case, plan):
         log.info("%s Set START_MODE to choose otherwise.", line)
 
+    _log_commits(parts)
     was_mended = any(part.copy for part in parts.all)
     prepared = Prepared(deployment, case, plan, plan.options | fixed, phases="", was_mended=was_mended)
     _download_model(prepared, parts, downloader, on_set_up)
+    prepared = replace(prepared, withheld=tuple(downloader.withheld))
     return _with_times(prepared, checked - began, time.monotonic() - checked, downloader.fetched_bytes)
 
 
@@ -92,9 +90,21 @@ def _read_and_log(environ: Mapping[str, str], schema: Schema) -> Deployment:
         keep_secret(deployment.settings.hf_token.get_secret_value())
     for key in deployment.settings.api_keys:
         keep_secret(key)
+    for name, value in deployment.options.items():  # vLLM logs its arguments
+        for text in texts_in(value) if may_hold_a_secret(name.upper()) else ():
+            keep_secret(text)
+    closed = why_closed(deployment.settings, deployment.env)
+    if closed:
+        raise closed
     for note in deployment.notes:
         log.warning("%s", note)
     return deployment
+
+
+def _log_commits(parts: Parts) -> None:
+    for part in parts.all:
+        if part.commit:
+            log.info("%s is at commit %s.", part.source.label, part.commit)
 
 
 def _download_model(
@@ -124,11 +134,15 @@ def _sets_up_without_weights(parts: Parts, options: Options) -> bool:
     method = options.get("quantization")
     if stored:
         method = stored.method
-    if isinstance(parts.model.source, Folder | ObjectStore) or options.get("trust_remote_code"):
+    if (
+        isinstance(parts.model.whole, Folder | ObjectStore)
+        or strays_of(parts.model)
+        or options.get("trust_remote_code")
+    ):
         return False
     if method == "bitsandbytes":  # its plugin brings a loader of its own, which would not wait
         return False
-    return bool(names) and all(fnmatch(name, "model*.safetensors") for name in names)
+    return bool(names) and all(name.endswith(".safetensors") and not name.startswith("consolidated") for name in names)
 
 
 def _accepted_plan(case: Case, deployment: Deployment) -> Plan:
@@ -146,56 +160,7 @@ def _accepted_plan(case: Case, deployment: Deployment) -> Plan:
 
 
 def _warm_page_cache(model: Located, ram_bytes: int, shards_loaded: Callable[[], int]) -> None:
-    if isinstance(model.source, Folder):
-        files = [model.source.path / name for name in model.weight_files]
+    if isinstance(model.whole, Folder):
+        files = [model.whole.path / name for name in model.in_the_whole(model.weight_files)]
         if prefetch.worth_prefetching(files, ram_bytes) and prefetch.stays_cached(files[0]):
             prefetch.prefetch(files, ram_bytes / 2, shards_loaded)
-
-
-def _paths(deployment: Deployment, parts: Parts, downloader: Downloader) -> Options:
-    """vLLM gets local paths only, so it never asks the Hub and cannot serve other weights than the pinned ones.
-
-    All but the model are downloaded.
-    """
-    model = downloader.destination(parts.model)
-    gguf_files = [name for name in parts.model.weight_files if name.endswith(".gguf")]
-    if gguf_files:
-        model += f"/{gguf_files[0]}"
-    paths: Options = {"model": model, "served_model_name": deployment.served_names}
-    if parts.tokenizer:
-        paths["tokenizer"] = downloader.place_of(parts.tokenizer)
-    if parts.draft and parts.draft_leads:
-        paths["model"] = str(_with_local_verifier(downloader.folder_of(parts.draft), model))
-    elif parts.draft:
-        speculative = dict(deployment.options["speculative_config"])
-        speculative.pop("revision", None)
-        paths["speculative_config"] = speculative | {"model": downloader.place_of(parts.draft)}
-    if parts.adapters:
-        paths["lora_modules"] = []
-        for adapter, part in zip(deployment.adapters, parts.adapters, strict=True):
-            path = _ready_adapter(adapter.name, downloader.place_of(part), deployment, parts)
-            paths["lora_modules"].append(json.dumps(adapter.extra | {"name": adapter.name, "path": path}))
-    return paths
-
-
-def _ready_adapter(name: str, path: str, deployment: Deployment, parts: Parts) -> str:
-    if not Path(path, adapter_weights.WEIGHTS).is_file():
-        log.warning("The adapter %r is not in safetensors, so it is not checked that its weights attach.", name)
-        return path
-    try:
-        return adapter_weights.ready_in_place(path, cache_home(), parts.metadata.layout, deployment.options)
-    except ValueError as reason:
-        fix = "Take it out of LORA_MODULES, or name an adapter of this model."
-        raise Failure(Code.INVALID_CONFIG, f"The adapter {name!r} cannot be served: {reason}.", fix) from None
-
-
-def _with_local_verifier(draft: Path, verifier: str) -> Path:
-    """Makes links to a speculators repo, with a config that names the copy on disk."""
-    folder = cache_home() / "speculators" / hashlib.sha256(f"{draft} {verifier}".encode()).hexdigest()[:16]
-    config = json.loads((draft / "config.json").read_bytes())
-    config["speculators_config"]["verifier"]["name_or_path"] = verifier
-    cache.write_atomically(folder / "config.json", json.dumps(config))
-    for file in draft.iterdir():
-        with contextlib.suppress(FileExistsError):
-            (folder / file.name).symlink_to(file)
-    return folder

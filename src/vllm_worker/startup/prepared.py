@@ -18,6 +18,7 @@ class Prepared:
     options: Options  # the plan's, with the paths of what is now on disk
     phases: str  # for the log
     was_mended: bool = False
+    withheld: tuple[str, ...] = ()  # files that the Hub lists and does not serve
     headers: dict[str, Any] = field(default_factory=dict)  # of weights that are on their way, by folder
     phase_s: dict[str, float] = field(default_factory=dict)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from vllm_worker.config.access import is_serverless
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.values import parse_float
 from vllm_worker.failures import Cause, Code, Failure
@@ -16,7 +17,7 @@ _MIN_SILENCE_S = 180  # torch.compile can trace a large model silently for a whi
 
 def start_limit_s(env: Mapping[str, str]) -> float:
     """Only a serverless worker has one."""
-    if "RUNPOD_ENDPOINT_ID" not in env and "RUNPOD_WEBHOOK_GET_JOB" not in env:
+    if not is_serverless(env):
         return math.inf
     try:
         limit_s = parse_float(env.get(VARIABLE, ""))

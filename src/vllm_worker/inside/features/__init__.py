@@ -30,7 +30,7 @@ class StepAsideError(Exception):
     """The feature cannot work here, and has changed nothing."""
 
 
-class RefusalError(ValueError):
+class RefusedRequestError(ValueError):
     """A feature refuses one request. vLLM answers a ValueError with 400."""
 
 
@@ -204,4 +204,4 @@ def report_fatal(error: BaseException) -> None:
 def was_raised_by_a_feature(error: BaseException) -> bool:
     """Returns False for an error that only passed through a feature on its way out of vLLM."""
     *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
-    return innermost.f_code.co_filename in _FEATURE_BY_FILE and not isinstance(error, RefusalError)
+    return innermost.f_code.co_filename in _FEATURE_BY_FILE and not isinstance(error, RefusedRequestError)

@@ -12,7 +12,7 @@ from vllm_worker.engine import protocol
 from vllm_worker.inside.features import Feature, report_fatal
 
 
-class Evidence(Feature):
+class EvidenceFeature(Feature):
     def install(self) -> None:
         """EngineDeadError carries no cause; only a log record does. A record factory survives any logging config."""
         make_record = logging.getLogRecordFactory()
@@ -34,4 +34,4 @@ def _is_fatal(record: logging.LogRecord, error: BaseException) -> bool:
     return "start" in str(record.msg) or protocol.SURVIVED_CALLS.isdisjoint(functions)
 
 
-FEATURE = Evidence()
+FEATURE = EvidenceFeature()

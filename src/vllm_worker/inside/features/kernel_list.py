@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_worker.config.values import version_numbers
+from packaging.version import Version
+
 from vllm_worker.engine.protocol import KernelOrder
 
 Recipe = dict[str, Any]
@@ -31,7 +32,7 @@ def read_recipes(vllm_version: str) -> list[Recipe]:
     """Most recipes of the newest release will also fit one that has no file."""
     file = RECIPES / f"{vllm_version.partition('+')[0]}.jsonl"
     if not file.exists():
-        file = max(RECIPES.glob("*.jsonl"), key=lambda file: version_numbers(file.stem))
+        file = max(RECIPES.glob("*.jsonl"), key=lambda file: Version(file.stem))
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 

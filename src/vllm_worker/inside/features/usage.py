@@ -50,7 +50,7 @@ class TallyMiddleware:
         await self.app(scope, receive, send)
 
 
-class Usage(Feature):
+class UsageFeature(Feature):
     hooks = (features.GENERATE, Hook("vllm.v1.engine.detokenizer:IncrementalDetokenizer", "num_output_tokens"))
 
     def configure(self, args: argparse.Namespace) -> None:
@@ -110,4 +110,4 @@ class _Call:
         self._look_later()
 
 
-FEATURE = Usage()
+FEATURE = UsageFeature()

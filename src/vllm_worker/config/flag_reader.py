@@ -1,22 +1,19 @@
-"""The sources of settings besides variables: a YAML file, extra arguments, and a baked model.
-
-Flags are read as vLLM reads them, into the variables that they stand for.
-"""
+"""Flags, from a YAML file or a command line, read as vLLM reads them into the variables that they stand for."""
 
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from vllm_worker.config import worker_vllm
+from vllm_worker.config import worker_vllm, yaml_file
 from vllm_worker.config.schema import Flag, Schema, shipped_schema
 from vllm_worker.config.settings import VARIABLES
-from vllm_worker.config.values import did_you_mean, parse_bool, parse_int, tidy, variable_name
+from vllm_worker.config.values import did_you_mean, parse_bool, parse_int, variable_name
 from vllm_worker.failures import Problem, quoted
 
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)")
@@ -77,14 +74,20 @@ class _FlagReader:
     unjudged: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
-    def complain(self, what: str) -> None:
-        self.problems.append(Problem(self.source, f"{self.source[0].upper()}{self.source[1:]} {what}.", self.fix))
+    def complain(self, what: str, fix: str | None = None) -> None:
+        self.problems.append(
+            Problem(self.source, f"{self.source[0].upper()}{self.source[1:]} {what}.", fix or self.fix)
+        )
 
     def groups_in_file(self, path: Path) -> list[Group]:
         try:
-            return list(as_words(path))
-        except ValueError as reason:
-            self.complain(f"names {quoted(path)}, which cannot be used: {reason}")
+            root = yaml_file.read(path)
+            entries = yaml_file.entries(root, _as_flag) if root else ()
+            return [(flag, _values(node)) for flag, node in entries if node.value != []]
+        except yaml_file.YamlError as error:
+            self.problems.append(
+                Problem(self.source, f"{error.in_file(quoted(path, 200))[:-1]} ({self.source}).", error.fix)
+            )
             return []
 
     def read(self, groups: list[Group]) -> None:
@@ -96,7 +99,8 @@ class _FlagReader:
                 self.complain(f"has {quoted(word)}, which could mean {' or '.join(sorted(spellings)[:4])}")
             elif self.schema.installed:
                 known = (f"--{name.replace('_', '-')}" for name in self.schema.flags)
-                self.complain(f"has {quoted(word)}, which vLLM does not know{did_you_mean(word, known)}")
+                what = f"has {quoted(word)}, which this vLLM does not know{did_you_mean(word, known)}"
+                self.complain(what, f"Remove {quoted(word)} from {self.source}, or correct it.")
             else:
                 self.unjudged += [word, *values]
 
@@ -167,52 +171,11 @@ def _merge(target: dict[str, Any], more: dict[str, Any]) -> None:
             target[key] = value
 
 
-def as_words(path: Path) -> Iterator[tuple[str, list[str]]]:
-    """Yields each flag with its values. Raises ValueError with the reason."""
-    try:
-        content = path.read_bytes()
-        typed = yaml.safe_load(content) or {}
-        as_written = yaml.load(content, yaml.BaseLoader)
-        if not isinstance(typed, dict):
-            raise ValueError("not a mapping of flags to values")
-        for key, value in typed.items():
-            name = str(key).strip().lstrip("-")
-            if value is not None and value != []:
-                yield f"--{name}", _values(value, as_written.get(key, value))
-            elif variable_name(name) == "API_KEY":  # its owner must learn that the server is open
-                yield f"--{name}", [""]
-    except OSError as error:
-        raise ValueError(error.strerror or "unreadable") from None
-    except (yaml.YAMLError, TypeError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)  # not the error's text, which quotes the file
-        raise ValueError("not valid YAML" + (f" at line {mark.line + 1}" if mark else "")) from None
+def _as_flag(key: str) -> str:
+    name, dot, keys = key.lstrip("-").partition(".")
+    return f"--{name.lower().replace('_', '-')}{dot}{keys}"
 
 
-def _values(value: Any, as_written: Any) -> list[str]:
-    if isinstance(value, dict):
-        return [json.dumps(value, default=str)]
-    if isinstance(value, list):
-        return [text for pair in zip(value, as_written, strict=True) for text in _values(*pair)]
-    # YAML would turn the revision 0123456 into 42798, and 1.10 into 1.1.
-    is_digits = isinstance(as_written, str) and re.fullmatch(r"[\d.]+|\d+e\d+", as_written)
-    return [as_written if is_digits else str(value)]
-
-
-MANIFEST = "variables.json"
-_INCUMBENT_MANIFEST = Path("/local_model_args.json")
-_MODEL_VARIABLES = ("MODEL_NAME", "MODEL_REVISION", "TOKENIZER_NAME", "TOKENIZER_REVISION", "GGUF_FILE")
-
-
-def read_baked(baked_dir: Path) -> dict[str, str]:
-    for path in (baked_dir / MANIFEST, _INCUMBENT_MANIFEST):
-        try:
-            return tidy({name: str(value) for name, value in json.loads(path.read_text()).items()})
-        except (OSError, ValueError, AttributeError):
-            continue
-    return {}
-
-
-def write_baked(baked_dir: Path, env: Mapping[str, str]) -> None:
-    variables = {name: env[name] for name in (*_MODEL_VARIABLES, "QUANTIZATION") if name in env}
-    baked_dir.mkdir(parents=True, exist_ok=True)
-    (baked_dir / MANIFEST).write_text(json.dumps(variables, indent=1))
+def _values(node: yaml.Node) -> list[str]:
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    return [yaml_file.text_of(item) for item in items]
