@@ -15,6 +15,7 @@ from vllm_worker.adapters.store import AdapterStore
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
 from vllm_worker.failures import Failure
+from vllm_worker.model.parts import Metadata
 from vllm_worker.tasks import Tasks
 from vllm_worker.units import MIB
 
@@ -30,7 +31,7 @@ def source(tmp_path):
 async def weights_of(tmp_path, source):
     """Gives the weights that a job for this adapter would get."""
     env = {"MODEL_NAME": "org/base", "LORA_SOURCES": f"acme, {source}", "LORA_RECHECK_INTERVAL": "0.000001"}
-    metadata = SimpleNamespace(checkpoint=SimpleNamespace(shape=None), layout=None)
+    metadata = Metadata(SimpleNamespace(shape=None))
     deployment = read_deployment(env | {"LORA_WAIT_TIMEOUT": "10"}, WITHOUT_ENGINE)
     engine = SimpleNamespace(deployment=deployment, metadata=metadata, options={"max_lora_rank": 64})
     errors = []

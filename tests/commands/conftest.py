@@ -1,16 +1,15 @@
 import json
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
+from tests.support.hub import Repo
 from tests.support.models import LLAMA3_70B, LLAMA31_8B, llama
 from tests.support.runpod_api import job_urls, stand_in
 from vllm_worker import cli, logs
-from vllm_worker.commands import releasing
 from vllm_worker.endpoint import api as runpod_api
-from vllm_worker.endpoint import client, rollout
+from vllm_worker.endpoint import client, release, rollout
 
 QWEN3_8B = llama(36, 4096, 12288, 32, 8, 151936, 40960) | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
 # It takes tools and thinks, in the way of Qwen3's.
@@ -40,7 +39,10 @@ def api(monkeypatch):
         for name, value in api.env.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(runpod_api, "_QUIET_LOG_S", 0.2)
-        monkeypatch.setattr(rollout, "_POLL_S", 0.02)
+        monkeypatch.setattr(rollout, "_FIRST_POLL_S", 0.02)
+        monkeypatch.setattr(rollout, "_SLOWEST_POLL_S", 0.02)
+        monkeypatch.setattr(rollout, "_BETWEEN_LOGS_S", 0.1)
+        monkeypatch.setattr(runpod_api, "_FIRST_PAUSE_S", 0.01)
         monkeypatch.setattr(client, "_POLL_S", 0.02)
         yield api
 
@@ -55,33 +57,36 @@ def command(monkeypatch, capsys, own_hub):
             patch.setattr(logs, "configure", lambda: None)
             patch.setattr(logs, "_secrets", set())
             if not waits:
-                patch.setattr(releasing, "_wait", lambda *_: None)
+                patch.setattr(release, "confirm", lambda *_: None)
             return Done(cli.main([*map(str, arguments)]), *capsys.readouterr())
 
     return command
 
 
-def _folder(path, config):
-    path.mkdir()
-    (path / "config.json").write_text(json.dumps(config))
-    return str(path)
+def repo_of(hub, name, config, files=None):
+    hub.repos[name] = Repo({"config.json": json.dumps(config).encode()} | (files or {}))
+    return name
 
 
 @pytest.fixture
-def small(tmp_path):
-    return _folder(tmp_path / "small", LLAMA31_8B)
+def put(own_hub):
+    """Writes a file of a repo."""
+    return lambda repo, name, text: own_hub.repos[repo].files.update({name: text.encode()})
 
 
 @pytest.fixture
-def large(tmp_path):
-    return _folder(tmp_path / "large", LLAMA3_70B)
+def small(own_hub):
+    return repo_of(own_hub, "acme/small", LLAMA31_8B)
 
 
 @pytest.fixture
-def thinker(tmp_path):
-    folder = _folder(tmp_path / "thinker", QWEN3_8B)
-    Path(folder, "chat_template.jinja").write_text(THINKING_TEMPLATE)
-    return folder
+def large(own_hub):
+    return repo_of(own_hub, "acme/large", LLAMA3_70B)
+
+
+@pytest.fixture
+def thinker(own_hub):
+    return repo_of(own_hub, "acme/thinker", QWEN3_8B, {"chat_template.jinja": THINKING_TEMPLATE.encode()})
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """`fit`'s answer can be deployed as it stands, and is one that a person would choose."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -21,7 +20,7 @@ def fit(command):
 def test_a_new_endpoint_has_its_parsers_and_one_context_that_each_card_holds(fit, thinker):
     plan = fit(thinker)
     env = plan["endpoint"]["env"]
-    assert (env["TOOL_CALL_PARSER"], env["REASONING_PARSER"]) == ("hermes", "qwen3")
+    assert (env["TOOL_CALL_PARSER"], env["REASONING_PARSER"]) == ("auto", "auto")
     assert "REASONING_PARSER" not in plan["chosen"]  # as a bare worker has it
     pools = plan["endpoint"]["gpu"]["pools"]
     assert len(pools) == 3
@@ -35,12 +34,10 @@ def test_the_users_own_settings_stand(fit, thinker):
     assert (env.items() >= own.items(), "TOOL_CALL_PARSER" in env) == (True, False)
 
 
-def test_a_parser_whose_tokens_the_vocabulary_lacks_is_left_out(fit, thinker):
-    Path(thinker, "chat_template.jinja").write_text(
-        "{# </think> #}<|im_start|>{% if add_generation_prompt %}<think>{% endif %}"
-    )
-    assert fit(thinker)["endpoint"]["env"]["REASONING_PARSER"] == "deepseek_r1"
-    Path(thinker, "tokenizer.json").write_text('{"added_tokens": [], "model": {"vocab": {"a": 0}}}')
+def test_a_parser_whose_tokens_the_vocabulary_lacks_is_left_out(put, fit, thinker):
+    put(thinker, "chat_template.jinja", "{# </think> #}<|im_start|>{% if add_generation_prompt %}<think>{% endif %}")
+    assert fit(thinker)["endpoint"]["env"]["REASONING_PARSER"] == "auto"
+    put(thinker, "tokenizer.json", '{"added_tokens": [], "model": {"vocab": {"a": 0}}}')
     assert "REASONING_PARSER" not in fit(thinker)["endpoint"]["env"]
 
 
@@ -57,8 +54,8 @@ def test_with_no_load_stated_every_card_of_the_pool_will_do(fit, small):
     assert on_the_cheapest("--users", "2")["gpus"] == 1
 
 
-def test_callers_do_not_wait_for_minutes_to_save_a_few_percent(fit, command, large):
-    Path(large, "config.json").write_text(json.dumps(LLAMA33_70B))
+def test_callers_do_not_wait_for_minutes_to_save_a_few_percent(put, fit, command, large):
+    put(large, "config.json", json.dumps(LLAMA33_70B))
     load = (large, *CHAT, "--requests-per-day", "20000")
     chosen, hasty = fit(*load), fit(*load, "--idle-timeout", "5")
     assert chosen["month"]["share_waiting_for_a_start"] < 0.01 < hasty["month"]["share_waiting_for_a_start"]
@@ -114,9 +111,9 @@ def test_hours_per_day_sizes_for_those_hours_and_bills_them(fit, command, small)
     assert "Add --requests-per-day" in command("fit", small, "--hours-per-day", "8").err
 
 
-def test_an_embedder_is_sized_by_the_arithmetic_of_its_prefill(fit, command, small):
+def test_an_embedder_is_sized_by_the_arithmetic_of_its_prefill(put, fit, command, small):
     """Each token costs two operations for each of 7 billion weights, and an A40 does 150 trillion a second."""
-    Path(small, "modules.json").write_text("[]")
+    put(small, "modules.json", "[]")
     load = (small, "--gpu", "A40", "--requests-per-day", "2000k", "--input-tokens", "4000")
     cards_at_their_peak = 2e6 * 4000 * 2 * 7e9 / 150e12 / bill.DAY_S
     plan = fit(*load)
@@ -128,12 +125,12 @@ def test_an_embedder_is_sized_by_the_arithmetic_of_its_prefill(fit, command, sma
 
 @pytest.mark.parametrize("flags", [(), ("--gpu", "4090"), ("--requests-per-day", "5k", "--users", "20")])
 def test_by_default_it_is_one_screen(hub, command, thinker, flags):
-    hub.repos["org/model"] = Repo({file.name: file.read_bytes() for file in Path(thinker).iterdir()})
+    hub.repos["org/model"] = hub.repos[thinker]
     text = command("fit", "org/model", *flags).out
-    assert len(text.splitlines()) <= 32 < len(command("fit", "org/model", *flags, "--verbose").out.splitlines())
+    assert len(text.splitlines()) <= 36 < len(command("fit", "org/model", *flags, "--verbose").out.splitlines())
     assert all(
         words in text
-        for words in ("Context:", "TOOL_CALL_PARSER=hermes", "4090" if flags[:1] == ("--gpu",) else "Cards:")
+        for words in ("Context:", "TOOL_CALL_PARSER=auto", "4090" if flags[:1] == ("--gpu",) else "Cards:")
     )
 
 
@@ -179,9 +176,9 @@ def test_the_hub_is_not_searched_where_no_copy_could_help(hub, command):
     assert "/api/models" not in hub.requests
 
 
-def test_text_only_is_offered_where_it_helps(fit, small):
+def test_text_only_is_offered_where_it_helps(put, fit, small):
     seeing = LLAMA31_8B | {"vision_config": {"hidden_size": 1152, "spatial_merge_size": 2}}
-    Path(small, "config.json").write_text(json.dumps(seeing))
+    put(small, "config.json", json.dumps(seeing))
     on_a_4090 = (small, "--gpu", "4090", "--checkpoint-gib", "17")
     assert {"LANGUAGE_MODEL_ONLY": "true"} in [other["settings"] for other in fit(*on_a_4090)["alternatives"]]
     assert not any("LANGUAGE" in str(other["settings"]) for other in fit(small, "--gpu", "H200")["alternatives"])

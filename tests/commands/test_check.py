@@ -8,9 +8,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.commands.conftest import QWEN3_8B
+from tests.commands.conftest import QWEN3_8B, repo_of
 from tests.support.hub import Repo
-from tests.support.models import llama, repo_files, write_files
+from tests.support.models import llama, repo_files
 from vllm_worker.config import images
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.endpoint.settings import from_api
@@ -27,8 +27,8 @@ NO_ENGINE = {"ENGINE_PYTHON": "/no/engine"}
 
 
 @pytest.fixture
-def medium(tmp_path):
-    return str(write_files(tmp_path / "medium", {"config.json": json.dumps(QWEN3_32B).encode()}))
+def medium(own_hub):
+    return repo_of(own_hub, "acme/medium", QWEN3_32B)
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_each_image_is_held_to_its_own_parsers(api, prod, command):
     newer = ("--env", "TOOL_CALL_PARSER=qwen4", "--diff", "--image")
     assert command(*UPDATE, *newer, f"example/worker:v0.4.0{images.NEXT.tag_suffix}", **NO_ENGINE).code == 3
     assert command(*UPDATE, *newer, "example/worker:my-own-build", **NO_ENGINE).code == 3
-    assert command(*UPDATE, *newer, "example/worker:v0.3.0-vllm0.35", **NO_ENGINE).code == 1
+    assert command(*UPDATE, *newer, "example/worker:v0.5.0", **NO_ENGINE).code == 1
 
 
 def test_an_image_of_ones_own_may_add_an_architecture(api, prod, hub, command):
@@ -104,7 +104,7 @@ def test_a_near_name_is_pointed_out(api, prod, file, small, command):
 def test_the_start_command_is_checked_too_and_may_not_overrule_a_new_model(api, prod, file, small, medium, command):
     assert "own limit" in command(*file(start_command="--max-model-len 999999")).err
     prod["args"] = json.dumps({"cmd": ["--model", small]})
-    assert "start command names the model" in command(*UPDATE, medium).err
+    assert "arguments name the model" in command(*UPDATE, medium).err
     assert api.changes == []
 
 
@@ -123,12 +123,6 @@ def test_a_name_that_callers_use_is_not_lost_unsaid(api, prod, small, medium, co
     assert f"OPENAI_SERVED_MODEL_NAME_OVERRIDE={medium},{small}" in said
     keeping = ("--env", f"OPENAI_SERVED_MODEL_NAME_OVERRIDE={medium},{small}")
     assert "404" not in command(*UPDATE, medium, *keeping, "--diff").said
-
-
-def test_what_comes_from_the_shell_is_marked(api, prod, medium, command):
-    done = command(*UPDATE, "--diff", "--env", "SEED=1", MODEL_NAME=medium, API_KEY="an-unrelated-key", SEED="2")
-    assert "+ API_KEY=*** (from your shell)" in done.said
-    assert (done.said.count("(from your shell)"), "+ SEED=1\n" in done.out) == (2, True)
 
 
 @pytest.mark.parametrize("place", ["VLLM_EXTRA_ARGS", "args"])

@@ -15,15 +15,16 @@ def test_a_dry_run_prints_the_body_and_needs_no_key(command, large, tmp_path):
     (tmp_path / "chat.jinja").write_text("{{ messages }}")
     env = {"HF_TOKEN": SECRET, "CUSTOM_CHAT_TEMPLATE": str(tmp_path / "chat.jinja"), "BASE_PATH": "/here"}
     env["VLLM_EXTRA_ARGS"] = "--api-key open sesame --seed 1"
+    handed_over = ("--env", "CUSTOM_CHAT_TEMPLATE", "--env", "VLLM_EXTRA_ARGS")
     flags = ("--image", "example/worker:v1-cu129", "--gpu", "RTX A6000", "--gpus", "4", "--env", "MINE=a=b")
-    body = json.loads(command("deploy", large, *flags, "--dry-run", **env, RUNPOD_API_KEY="").out)
+    body = json.loads(command("deploy", large, *flags, *handed_over, "--dry-run", **env, RUNPOD_API_KEY="").out)
     gpu = {"pools": ["AMPERE_48"], "count": 4, "minCudaVersion": "12.9", "excludedTypes": ["NVIDIA A40"]}
     assert (body["gpu"], body["flashboot"], body["workers"]["min"]) == (gpu, "FLASHBOOT", 0)
     assert body["env"]["VLLM_EXTRA_ARGS"] == "--api-key *** --seed 1"
     assert "sesame" not in json.dumps(body)
     assert 141 < body["disk"] < 200
-    assert body["env"].items() >= {"HF_TOKEN": "***", "CUSTOM_CHAT_TEMPLATE": "{{ messages }}", "MINE": "a=b"}.items()
-    assert not body["env"].keys() & {"BASE_PATH", "ENGINE_PYTHON", "PATH", "HOME"}
+    assert body["env"].items() >= {"CUSTOM_CHAT_TEMPLATE": "{{ messages }}", "MINE": "***"}.items()
+    assert not body["env"].keys() & {"HF_TOKEN", "BASE_PATH", "ENGINE_PYTHON", "PATH", "HOME"}
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,8 @@ def test_a_dry_run_prints_the_body_and_needs_no_key(command, large, tmp_path):
         (("--yes",), {"RUNPOD_API_KEY": "wrong"}, "refused RUNPOD_API_KEY"),
         (("--yes",), {"RUNPOD_API_KEY": " "}, "is not set"),
         (("--yes", "--gpu", "4090"), {}, "model_does_not_fit"),
-        (("--yes", "--gpu", "B300"), {}, "--live-prices"),
+        (("--yes", "--gpu", "H200 NVL"), {}, "--live-prices"),
+        (("--yes", "--gpu", "5090", "--gpus", "4"), {}, "at most 2 GPUs"),
         (("--yes", "--input-tokens", "9000"), {}, "ends at 8,192"),
         (("--yes", "--min-tokens-per-s", "5000"), {}, "No pool serves"),
         (("--yes", "--volume", "missing"), {}, "HTTP 404"),
@@ -74,5 +76,5 @@ def test_the_same_command_again_changes_nothing(api, command, thinker):
 
 def test_an_endpoint_that_exists_gets_no_parser_unasked(api, prod, command, thinker):
     assert command("deploy", thinker, "--name", "prod", "--yes").code == 0
-    assert not prod["env"].keys() & {"TOOL_CALL_PARSER", "REASONING_PARSER", "MAX_MODEL_LEN"}
+    assert not prod["env"].keys() & {"TOOL_CALL_PARSER", "REASONING_PARSER"}
     assert prod["workers"]["idleTimeout"] == 300

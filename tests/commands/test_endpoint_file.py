@@ -55,7 +55,7 @@ def test_a_file_as_people_type_it(tmp_path, encoding):
     clean = read(tmp_path, CLEAN)
     assert (clean.env["MODEL_REVISION"], clean.pools) == ("0123456", ("ADA_24", "AMPERE_48"))
     assert read(tmp_path, AS_TYPED.replace("\n", "\r\n"), encoding) == clean
-    assert read(tmp_path, endpoint_file.as_text(clean, None)) == clean
+    assert read(tmp_path, endpoint_file.as_text(clean)) == clean
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_file_as_people_type_it(tmp_path, encoding):
         (CLEAN + "  VLLM_EXTRA_ARGS: --api-key open-sesame", "holds a secret in VLLM_EXTRA_ARGS"),
         (CLEAN + "  HTTPS_PROXY: http://me:open-sesame@proxy", "holds a secret in HTTPS_PROXY"),
         (CLEAN + "  MODEL_NAME: other", "both `model` and MODEL_NAME"),
-        (CLEAN + "  A: &a [1]\n  B: [*a, *a]", "free of aliases"),
+        (CLEAN + "  A: &a [1]\n  B: [*a, *a]", "an alias inside a value"),
         (CLEAN + "\tgpus: 'open-sesame", "not valid YAML at line 14"),
         (CLEAN.replace("ADA_24", "A40"), "such as AMPERE_48, and not a card"),
         (CLEAN.replace("image: example/worker:v0.3.0", ""), "has no `image`"),
@@ -90,12 +90,12 @@ def test_a_flaw_is_named_and_no_secret_is_shown(tmp_path, text, said):
 def test_a_plan_is_written_pinned_and_deploys_as_the_flags_would(hub, command, tmp_path, writer):
     hub.repos["org/model"] = Repo(repo_files(LLAMA31_8B))
     file = tmp_path / "endpoint.yaml"
-    flags = ("org/model", "--image", "example/worker:v0.3.0", "--checkpoint-gib", "15", "--idle-timeout", "60")
-    assert command(writer, *flags, "--write", file, HF_TOKEN=hub.token, SEED="7").code == 0
+    flags = ("org/model", "--image", "example/worker:v0.3.0", "--checkpoint-gib", "15", "--env", "SEED=7")
+    assert command(writer, *flags, "--write", file, HF_TOKEN=hub.token).code == 0
     assert yaml.safe_load(file.read_text())["revision"] == COMMIT
     assert hub.token not in file.read_text()
 
-    by_flags = json.loads(command("deploy", *flags, "--dry-run", SEED="7", MODEL_REVISION=COMMIT).out)
+    by_flags = json.loads(command("deploy", *flags, "--dry-run").out)
     assert json.loads(command("deploy", "--file", file, "--dry-run", MAX_NUM_SEQS="3", SEED="8").out) == by_flags
     assert "File exists" in command(writer, *flags, "--write", file).err
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.models import LLAMA3_8B, write_files
 from vllm_worker.cost.expected_speed import expected_speed
 from vllm_worker.cost.speed import Load
-from vllm_worker.endpoint.first_day import tokens_per_s
+from vllm_worker.endpoint.full_smoke import tokens_per_s
 
 
 @pytest.mark.parametrize(

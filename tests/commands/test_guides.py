@@ -38,6 +38,7 @@ def test_cold_starts(command):
 
 def test_upgrading(api, prod, command):
     write, staging, upgrade, roll_back, check, rotate = blocks("docs/guides/upgrading.md", "sh")
+    del prod["env"]["TEAM"]
     before = copy.deepcopy(prod)
     run_lines(command, write + staging)
     assert (prod, api.endpoints[-1]["name"], api.endpoints[-1]["image"]) == (before, "staging", "example/worker:v0.4.0")
@@ -81,5 +82,5 @@ def test_the_coders_endpoint(hub, command):
     hub.repos[words[1]] = Repo(files, sizes={"model.safetensors": len(header) + size})
 
     made = json.loads(command(*words, "--dry-run").out)
-    assert made["env"].items() >= {"TOOL_CALL_PARSER": "qwen3_coder", "MAX_MODEL_LEN": "131072"}.items()
+    assert made["env"].items() >= {"TOOL_CALL_PARSER": "auto", "MAX_MODEL_LEN": "131072"}.items()
     assert (made["workers"]["max"], made["workers"]["idleTimeout"]) == (1, 300)

@@ -3,18 +3,23 @@
 import contextlib
 import copy
 import threading
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 
 from tests.support.endpoint import in_thread, serving
-from tests.support.runpod_api import job_urls, worker
+from tests.support.runpod_api import as_made_by, job_urls, worker
+from vllm_worker.endpoint import api as runpod_api
 from vllm_worker.endpoint import rollout
 from vllm_worker.endpoint.samples import TEXT
+from vllm_worker.endpoint.settings import from_api
 from vllm_worker.endpoint.smoke import Outcome
 from vllm_worker.failures import Code, Failure
 
 UPDATE = ("deploy", "--name", "prod", "--image", "example/worker:new", "--yes")
+AS_SHIPPED = {name: getattr(rollout, name) for name in ("_FIRST_POLL_S", "_SLOWEST_POLL_S", "_BETWEEN_LOGS_S")}
+QUIET_LOG_S = runpod_api._QUIET_LOG_S
 OLD = worker("old", is_stale=True)
 TOO_OLD = "RuntimeError: The NVIDIA driver on your system is too old (found version 12040)."
 PULLS = {
@@ -22,7 +27,6 @@ PULLS = {
     'error pulling image: Head "https://registry.example/v2/a/manifests/v1": unauthorized': "--registry",
     "Error response from daemon: pull access denied for a/b, repository does not exist": "--registry",
     "exec /usr/bin/python3: exec format error": "--platform linux/amd64",
-    "toomanyrequests: You have reached your pull rate limit": "limits how often",
 }
 
 
@@ -49,7 +53,9 @@ def replies(prod, posts, refusals, monkeypatch):
             return web.json_response(body, status=status)
         reply = replies.pop(0) if replies[1:] else replies[0]
         reply = reply() if callable(reply) else reply
-        return web.Response(status=reply, text="no") if isinstance(reply, int) else web.json_response(reply)
+        if isinstance(reply, int):
+            return web.Response(status=reply, text="no")
+        return reply if isinstance(reply, web.Response) else web.json_response(reply)
 
     monkeypatch.setattr(rollout, "smoke", lambda *_, **__: Outcome(TEXT))
     monkeypatch.setattr(rollout, "_AFTER_AN_OLD_ANSWER_S", 0)
@@ -223,3 +229,81 @@ def test_a_check_is_made_again_without_the_old_workers(api, prod, replies, small
     replies.append(job("new", small))
     done = command(*UPDATE, waits=True)
     assert (done.code, prod["image"] == "example/worker:v0.3.0") == (int(fails_again), fails_again)
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "toomanyrequests: You have reached your pull rate limit",
+        "toomanyrequests: You have reached your pull rate limit\n0a1b2c Pull complete",
+        "error pulling image: manifest unknown\n0a1b2c Downloading 5MB/3GB",
+        '{"level": "WARNING", "source": "vllm", "message": "[Errno 13] Permission denied: \'/x\'"}',
+    ],
+)
+def test_what_may_pass_takes_no_release_back(api, prod, replies, command, log):
+    api.workers.append(worker("new", "INITIALIZING"))
+    api.logs["new"] = log
+    replies.append({"status": "IN_QUEUE"})
+    done = command(*UPDATE, "--timeout", "1", waits=True)
+    assert (prod["image"], "The release stays" in done.out) == ("example/worker:new", True)
+    assert "refused" not in done.said
+
+
+def test_a_refused_pull_counts_only_if_it_is_still_there_at_the_next_look(api, prod, replies, small, command):
+    def goes_on():
+        if sum("/logs" in path for path in api.asked):
+            api.logs["new"] += "\n0a1b2c Pull complete"
+        return {"status": "IN_QUEUE"}
+
+    api.workers.append(worker("new", "INITIALIZING"))
+    api.logs["new"] = "error pulling image: manifest unknown"
+    replies.append(goes_on)
+    assert "The release stays" in command(*UPDATE, "--timeout", "1.5", waits=True).out
+
+
+def test_a_load_balancers_reply_names_its_worker(api, prod, replies, small, command):
+    def answer_of(worker_id):
+        return lambda: web.json_response(listing(small), headers={"X-Runpod-Worker-Id": worker_id})
+
+    prod |= {"type": "LOAD_BALANCER", "scaling": {"type": "REQUEST_COUNT", "requestCount": 4}}
+    api.workers += [OLD, worker("new")]
+    replies += [answer_of("old"), answer_of("new"), 500]
+    assert (command(*UPDATE, "--timeout", "5", waits=True).code, replies) == (0, [500])
+
+
+@pytest.mark.parametrize("maker", ["hub", "console", "github"])
+@pytest.mark.parametrize("change", [("--gpu", "H100"), ("--image", "example/worker:v0.5.0-vllm0.36")])
+def test_any_makers_endpoint_is_changed_taken_back_and_not_rolled_forward(
+    api, prod, replies, small, command, maker, change
+):
+    prod |= as_made_by(maker, small)
+    before = from_api(copy.deepcopy(prod))
+    replies.append(FAILED_JOB)
+    done = command("deploy", "--name", "prod", *change, "--yes", waits=True)
+    assert ("has been taken back" in done.out, len(api.changes), from_api(prod)) == (True, 2, before)
+
+    done = command("rollback", "prod", "--yes")
+    assert (done.code, "took back" in done.err, from_api(prod)) == (1, True, before)
+    assert command("deploy", "--name", "prod", *change, "--yes").code == 0  # this time it works
+    assert (command("rollback", "prod", "--yes").code, from_api(prod)) == (0, before)
+
+
+def test_a_long_wait_stays_well_inside_runpods_limit_of_requests(api, prod, replies, command, monkeypatch):
+    clock = SimpleNamespace(now_s=0)
+    sleeps = SimpleNamespace(monotonic=lambda: clock.now_s, sleep=lambda s: setattr(clock, "now_s", clock.now_s + s))
+    for name, seconds in AS_SHIPPED.items():
+        monkeypatch.setattr(rollout, name, seconds)
+    monkeypatch.setattr(rollout, "time", sleeps)
+    monkeypatch.setattr(runpod_api, "_QUIET_LOG_S", 0.01)
+    api.workers += [worker(name, "INITIALIZING") for name in "abcde"]
+    replies.append({"status": "IN_QUEUE"})
+    command(*UPDATE, "--timeout", "600", waits=True)
+    assert len(api.asked) < 7200 / 6 / 4
+
+
+def test_a_log_whose_first_byte_is_slow_is_read(api, prod, command, monkeypatch):
+    monkeypatch.setattr(runpod_api, "_QUIET_LOG_S", QUIET_LOG_S / 5)
+    api.first_log_byte_s = 3 / 5
+    api.workers.append(worker("sick", "UNHEALTHY"))
+    api.logs["sick"] = TOO_OLD
+    assert "driver" in command("diagnose", "--endpoint", "prod").out

@@ -68,15 +68,15 @@ def test_a_refused_update_takes_the_cached_model_back(api, prod, on_the_hub, com
 
 def test_a_new_endpoint_gets_one_and_a_folder_cannot(api, on_the_hub, small, command):
     create = ("--name", "new", "--image", "a", "--max-workers", "0", "--cached-model", "--yes")
-    assert "only models of the Hugging Face Hub" in command("deploy", small, *create).err
+    assert "only models of the Hugging Face Hub" in command("deploy", "s3://bucket/model", "--gpu", "A40", *create).err
     assert command("deploy", "org/two", *create).code == 0
-    assert api.cached_models == {api.endpoints[-1]["id"]: [f"{public_url('org/two')}:main"]}
+    assert api.cached_models == {api.endpoints[-1]["id"]: [f"{public_url('org/two')}:{COMMIT}"]}
 
 
 def test_a_key_without_graphql_does_all_else(api, prod, on_the_hub, command):
     api.has_graphql = False
     assert command(*UPDATE, "--env", "SEED=1").code == 0
-    assert "Unauthorized" in command(*UPDATE, "--cached-model").err
+    assert "GraphQL" in command(*UPDATE, "--cached-model").err
 
 
 def test_volume_none_is_billed_as_none(command, small):
@@ -84,3 +84,19 @@ def test_volume_none_is_billed_as_none(command, small):
         return json.loads(command("fit", small, "--requests-per-day", "100", *flags, "--json").out)["month"]
 
     assert month("--volume", "None") == month() != month("--volume", "abc")
+
+
+def test_a_gated_model_is_cached_once_the_endpoint_has_its_token(api, prod, hub, on_the_hub, command):
+    del prod["env"]["HF_TOKEN"]
+    hub.repos["org/two"].gated = True
+    api.gated_models = {"org/two"}
+    done = command(*UPDATE, "org/two", "--cached-model", "--env", f"HF_TOKEN={hub.token}")
+    assert (done.code, api.cached_models[prod["id"]]) == (0, [f"{public_url('org/two')}:{COMMIT}"])
+
+
+def test_where_graphql_is_gone_it_says_what_could_not_be_done(api, prod, on_the_hub, command):
+    api.has_graphql = None
+    refused = command(*UPDATE, "--no-cached-model")
+    assert (refused.code, "cannot be changed" in refused.err, api.changes) == (1, True, [])
+    assert "it is still the old model" in command(*UPDATE, "org/two").said
+    assert "GraphQL" not in command(*UPDATE, "--env", "SEED=1").said

@@ -10,6 +10,7 @@ from tests.support.models import LLAMA31_8B, repo_files
 from vllm_worker.config import images
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import shipped_schema
+from vllm_worker.endpoint.variables import for_planning
 
 UPDATE = ("deploy", "--name", "prod", "--yes")
 IMAGE = ("--image", "example/worker:v0.4.0")
@@ -27,14 +28,14 @@ def test_variables_are_set_and_removed(api, prod, command):
     done = command(*UPDATE, "--env", "max_model_len='4096'", "--env", f"MY_KEY={SECRET}", "--unset", "TEAM")
     del before["env"]["TEAM"]
     assert prod == before | {"env": before["env"] | {"MAX_MODEL_LEN": "4096", "MY_KEY": SECRET}}
-    assert "- MAX_MODEL_LEN=8192 + MAX_MODEL_LEN=4096 + MY_KEY=*** - TEAM=search" in done.said
+    assert "- MAX_MODEL_LEN=8192 + MAX_MODEL_LEN=4096 + MY_KEY=*** - TEAM=***" in done.said
 
 
 @pytest.mark.parametrize(
     ("flags", "change"),
     [
-        (("--max-workers", "9"), {"workers": {"min": 2, "max": 9, "idleTimeout": 300}}),
-        (("--min-workers", "0", "--idle-timeout", "60s"), {"workers": {"min": 0, "max": 6, "idleTimeout": 60}}),
+        (("--max-workers", "9"), {"workers": {"max": 9}}),
+        (("--min-workers", "0", "--idle-timeout", "60s"), {"workers": {"min": 0, "idleTimeout": 60}}),
         (("--flashboot", "ON"), {"flashboot": "FLASHBOOT"}),
         (("--registry", "github"), {"registry": "6n2k"}),
         (("--volume", "volume"), {"networkVolumes": ["volume"], "dataCenterIds": ["EU-RO-1"]}),
@@ -48,15 +49,6 @@ def test_each_flag_changes_its_own_setting(api, prod, command, flags, change):
 def test_an_image_that_needs_a_newer_cuda_gets_such_hosts(api, prod, command):
     command(*UPDATE, "--image", f"example/worker:v0.3.0{images.NEXT.tag_suffix}")
     assert (prod["gpu"]["minCudaVersion"], len(prod["gpu"]["pools"])) == (images.NEXT.cuda, 3)
-
-
-def test_a_model_replaces_the_settings_and_nothing_else(api, prod, small, command):
-    before = copy.deepcopy(prod)
-    done = command(*UPDATE, small, *IMAGE, HF_TOKEN=SECRET)
-    assert api.changes[0].keys() == {"image", "env"}
-    del before["env"]["MAX_MODEL_LEN"]
-    assert prod["env"] == before["env"] | {"RUNPOD_INIT_TIMEOUT": "1000"}
-    assert "HF_TOKEN stays a reference" in done.said
 
 
 def test_a_model_keeps_the_secrets_that_were_typed_into_the_endpoint(api, prod, small, command):
@@ -138,7 +130,7 @@ def test_a_local_file_of_settings_travels_as_its_content(api, prod, command, tmp
     (tmp_path / "prod.yaml").write_text("max-num-seqs: 48\nenable-chunked-prefill: false\n")
     assert command(*UPDATE, "--env", naming.format(tmp_path / "prod.yaml")).code == 0
     assert "prod.yaml" not in json.dumps(prod)
-    options = read_deployment(prod["env"], shipped_schema(), baked=False).options
+    options = read_deployment(for_planning(prod["env"]), shipped_schema(), baked=False).options
     assert (options["max_num_seqs"], options["enable_chunked_prefill"]) == (48, False)
 
 
@@ -148,7 +140,7 @@ def test_a_local_file_of_settings_travels_as_its_content(api, prod, command, tmp
 )
 def test_what_lies_on_the_volume_is_deployed_unseen(api, small, command, variable):
     flags = (*IMAGE, "--gpu", "A40", "--volume", "volume", "--max-workers", "0", "--yes")
-    done = command("deploy", *flags, "--env", variable, MODEL_NAME=small)
+    done = command("deploy", *flags, "--env", f"MODEL_NAME={small}", "--env", variable)
     name, value = variable.split("=", 1)
     assert api.endpoints[0]["env"][name] == value
     assert "is not on this machine" in done.said

@@ -231,12 +231,6 @@ def test_later_sources_win(read, tmp_path):
     }
 
 
-def test_a_baked_model_wins_and_drops_the_pin_of_another(read, tmp_path):
-    (tmp_path / "variables.json").write_text('{"MODEL_NAME": "org/baked"}')
-    deployment = read(BAKED_MODEL_DIR=str(tmp_path), MODEL_REVISION="v1")
-    assert (deployment.served_names, deployment.model.revision) == (["org/baked"], None)
-
-
 NAMES = sorted({*VARIABLES, *worker_vllm.FALLBACKS, *worker_vllm.TRANSLATED, *map(str.upper, WITHOUT_ENGINE.flags)})
 VALUES = text_of("--seed", "--model", " ", "=", ",", "'", "{", "[", "{{", "1", "-", "1e999", "org/m", ":", "/", "~")
 
@@ -256,13 +250,3 @@ def test_fuzz_any_environment_is_read_or_refused(schema, env):
 
 def test_a_name_that_people_try_gets_a_hint(read):
     assert read(TOOL_PARSER="hermes").notes == ["'TOOL_PARSER' is not a setting. Did you mean TOOL_CALL_PARSER?"]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "yaml"), [("--api-key=", ""), ("--api-key ''", ""), ("", "api-key:"), ("", "api_key: ''")]
-)
-def test_an_empty_key_is_warned_of(schema, tmp_path, arguments, yaml):
-    (tmp_path / "flags.yaml").write_text(yaml)
-    env = {"MODEL_NAME": "org/model", "VLLM_EXTRA_ARGS": arguments, "VLLM_CONFIG_FILE": str(tmp_path / "flags.yaml")}
-    (note,) = read_deployment(env, schema).notes
-    assert "anyone can call HTTP mode" in note

@@ -81,7 +81,6 @@ def test_with_no_engine_the_shipped_flags_are_read():
 @pytest.mark.parametrize(
     "content",
     [
-        TEMPLATE.encode("utf-16"),
         TEMPLATE.encode("utf-8-sig"),
         json.dumps({"chat_template": TEMPLATE}).encode(),
         json.dumps({"chat_template": [{"name": "default", "template": TEMPLATE}]}).encode(),

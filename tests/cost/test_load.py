@@ -109,7 +109,7 @@ def test_the_command_with_a_load_as_people_type_it(tmp_path):
     typed = (str(tmp_path), "--users", " 20", "--input-tokens", "32K", "--output-tokens", "1,000")
     plan, text = json.loads(cli("fit", *typed, "--json").stdout), cli("fit", *typed).stdout
     speed = plan["speed"]
-    assert (plan["load"]["input_tokens"], plan["load"]["output_tokens"]) == (32_000, 1000)
+    assert (plan["load"]["input_tokens"], plan["load"]["output_tokens"]) == (32_768, 1000)
     assert speed["token_ms_range"][0] < speed["token_ms"] < speed["token_ms_range"][1]
     per_million = plan["usd_per_hour"] / 3600 / speed["output_tokens_per_s"] * 1e6
     assert speed["usd_per_million_output_tokens"] == pytest.approx(per_million, rel=0.01)

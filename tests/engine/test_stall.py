@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.processes import wait_until
 from vllm_worker.engine import stall
-from vllm_worker.engine.stall import Activity, Silence, Counters, counters_of
+from vllm_worker.engine.stall import Activity, Counters, Silence, counters_of
 from vllm_worker.units import MIB
 
 

@@ -77,7 +77,7 @@ def test_fit_says_which_image_a_model_needs(newer):
 
 @pytest.mark.parametrize("image", [f"example/worker:v1.0.0{images.NEXT.tag_suffix}", "localhost:5000/own-build"])
 def test_deploy_asks_for_the_newer_images_cuda(newer, image):
-    body = json.loads(cli("deploy", newer, "--image", image, "--dry-run").stdout)
+    body = json.loads(cli("deploy", newer, "--image", image, "--env", "FIT_CHECK=warn", "--dry-run").stdout)
     assert body["gpu"]["minCudaVersion"] == images.NEXT.cuda
 
 

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from tests.support.strategies import json_values, text_of
 from vllm_worker.config.settings import Settings
 from vllm_worker.failures import Failure, Fault
-from vllm_worker.jobs import preparation, routes
+from vllm_worker.jobs import fields, routes
 from vllm_worker.jobs.calls import read_job
-from vllm_worker.jobs.limits import check_input_items, check_limits
+from vllm_worker.jobs.input_items import check_input_items
+from vllm_worker.jobs.limits import check_limits
 from vllm_worker.serving.sdk import parse_jobs
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -53,29 +54,6 @@ def test_only_listed_routes_are_served(job_input):
         read_job(job_input)
 
 
-@pytest.mark.parametrize(
-    ("given_names", "vllm_names"),
-    [
-        ({"max_new_tokens": 5, "stop_sequences": ["a"]}, {"max_tokens": 5, "stop": ["a"]}),
-        ({"early_stopping": False}, {}),
-        ({"do_sample": False}, {"temperature": 0}),
-        ({"guided_regex": "a+"}, {"structured_outputs": {"regex": "a+"}}),
-        ({"logprobs": True, "top_logprobs": 2}, {"logprobs": 2}),
-    ],
-)
-def test_old_spellings(schema, given_names, vllm_names):
-    assert (
-        preparation.translate(routes.COMPLETIONS, given_names, schema.request_fields[routes.COMPLETIONS]) == vllm_names
-    )
-
-
-@pytest.mark.parametrize(("body", "param"), [({"best_of": 3}, "best_of"), ({"n": 1, "num_return_sequences": 2}, "n")])
-def test_what_cannot_be_honoured_is_refused_by_name(schema, body, param):
-    with pytest.raises(Failure) as raised:
-        preparation.translate(routes.COMPLETIONS, body, schema.request_fields[routes.COMPLETIONS])
-    assert raised.value.param == param
-
-
 def nested(depth):
     return {"a": nested(depth - 1)} if depth else 1
 
@@ -113,8 +91,9 @@ def test_fuzz_any_input_is_a_call_or_the_requests_fault(schema, job_input):
     try:
         call = read_job(job_input)
         check_limits(call.body or {}, Settings(), input_is_batch=True)
-        if call.plain:
-            preparation.translate(call.route, call.body, schema.request_fields[call.route])
+        known = schema.request_fields.get(call.route, ())
+        fields.check_beside(call, known, [])
+        fields.without_unknown(call, fields.translated(call, call.body or {}, known, []), known, ())
     except Failure as failure:
         assert failure.fault is Fault.REQUEST
     else:
@@ -160,7 +139,7 @@ def test_limits_on_what_costs_more_than_its_size(at_the_limit, past_it, words):
 
 def test_an_item_reference_names_the_clients_two_ways_out():
     with pytest.raises(Failure, match=r"store: false.*\.chat\(\)"):
-        check_input_items({"input": [{"type": "item_reference", "id": "msg_1"}]})
+        check_input_items([{"type": "item_reference", "id": "msg_1"}])
 
 
 @given(st.lists(st.sampled_from(["\ud83d", "\ude42", "\\", "ud83d", "a"])).map("".join))

@@ -74,7 +74,7 @@ async def test_each_event_is_sent_once_and_counted(folder):
     async with engine_that(handle, folder) as engine:
         await relay.attempt(job, engine)
     assert "".join(choice["text"] for event in sent for choice in event.choices) == "abc"
-    assert ([event.data for event in sent].count(None), job.prompt_tokens, job.tokens) == (1, 5, 3)
+    assert ([event.data for event in sent].count(None), job.usage.prompt_tokens, job.usage.tokens) == (1, 5, 3)
 
 
 def test_usage_is_kept_when_events_are_joined():

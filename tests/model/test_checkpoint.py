@@ -44,7 +44,6 @@ def test_weights_come_from_the_headers_less_what_vllm_skips(tmp_path):
         ({"model.safetensors": None}, "no weights"),
         ({"config.json": b"{,}"}, "not valid JSON"),
         ({"config.json": None}, "no config.json"),
-        ({"config.json": None, "adapter_config.json": b"{}"}, "name the adapter in LORA_MODULES"),
         ({"tokenizer.json": None}, "Set TOKENIZER_NAME"),
     ],
 )

@@ -116,7 +116,7 @@ def test_a_whole_copy_of_the_first_release_needs_no_hub_and_asks_it_once(hub, fe
     hub.repos["org/model"] = Repo(repo_files())
     as_the_first_release_left_it(snapshot := fetch())
     hub.statuses, hub.requests = [503], []
-    assert [fetch() for _ in range(4)] == [snapshot] * 4
+    assert [fetch(MODEL_REVISION=COMMIT) for _ in range(4)] == [snapshot] * 4
     assert len(hub.requests) == 2
 
 

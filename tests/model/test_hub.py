@@ -12,9 +12,9 @@ from filelock import FileLock
 from huggingface_hub import constants
 
 from tests.support.hub import COMMIT, Hub, Repo
-from tests.support.models import repo_files, safetensors
+from tests.support.models import adapter, repo_files, safetensors
 from vllm_worker.failures import Failure
-from vllm_worker.model import cache as copies
+from vllm_worker.model import unfinished
 from vllm_worker.model.download import Downloader
 from vllm_worker.supervision.blame import Whose, of_a_failed_start
 
@@ -79,15 +79,15 @@ def test_only_one_weight_format_is_fetched(hub, fetch):
 
 
 def test_a_tokenizer_and_an_adapter_come_from_their_own_repos(hub, find, cache):
-    adapter = {"adapter_config.json": b'{"r": 64}', "adapter_model.safetensors": b"a"}
+    files = adapter(rank=64, base_model_name_or_path="org/model")
     hub.repos |= {
         "org/model": Repo(repo_files(), revisions=("v1", COMMIT)),
         "org/tokenizer": Repo(repo_files()),
-        "org/adapter": Repo(adapter),
+        "org/adapter": Repo(files),
     }
     parts = find(MODEL_REVISION="v1", TOKENIZER_NAME="org/tokenizer", LORA_MODULES="a=org/adapter")
     _, tokenizer, lora = ({file.name for file in Downloader([cache], 30).folder_of(p).iterdir()} for p in parts.all)
-    assert (tokenizer, lora) == ({"config.json", "tokenizer.json"}, set(adapter))
+    assert (tokenizer, lora) == ({"config.json", "tokenizer.json"}, set(files))
     assert parts.metadata.adapter_ranks == (("a", 64),)
 
 
@@ -127,9 +127,12 @@ def test_a_complete_copy_needs_no_network_and_no_token_even_in_lower_case(hub, f
     fetch(MODEL_NAME="Org/Model", HF_TOKEN=hub.token)
     (cache / "models--Org--Model").rename(cache / "models--org--model")
     hub.requests.clear()
-    for pin in ("", "main", COMMIT, COMMIT[:7]):
-        assert fetch(MODEL_NAME="Org/Model", MODEL_REVISION=pin) == cache / "models--org--model/snapshots" / COMMIT
+    snapshot = cache / "models--org--model/snapshots" / COMMIT
+    assert [fetch(MODEL_NAME="Org/Model", MODEL_REVISION=pin) for pin in (COMMIT, COMMIT[:7])] == [snapshot] * 2
     assert hub.requests == []
+    hub.statuses = [503, 503]  # a branch may have moved, so the Hub is asked once
+    assert [fetch(MODEL_NAME="Org/Model", MODEL_REVISION=pin) for pin in ("", "main")] == [snapshot] * 2
+    assert len(hub.requests) == 2
 
 
 def test_a_copy_of_another_revision_is_never_served(hub, fetch):
@@ -163,7 +166,7 @@ def test_one_gguf_file_is_chosen_or_the_choices_are_listed(hub, find):
 
 
 def test_a_downloader_that_was_frozen_with_the_lock_is_passed_and_its_file_is_swept(hub, fetch, cache, monkeypatch):
-    monkeypatch.setattr(copies, "FROZEN_AFTER_S", 0.2)
+    monkeypatch.setattr(unfinished, "FROZEN_AFTER_S", 0.2)
     hub.repos["org/model"] = Repo(repo_files(**LARGE))
     blob = hashlib.sha256(LARGE[WEIGHTS]).hexdigest()
     partial = cache / f"models--org--model/blobs/{blob}.frozen.incomplete"

@@ -28,7 +28,7 @@ async def server(**fields):
 
     settings, port = Settings(**fields), free_port()
     worker = Worker(Supervisor(SimpleNamespace(prepare=refuse, close=lambda: asyncio.sleep(0)), settings), settings)
-    running = asyncio.create_task(worker.run(lambda worker: HttpServer(worker).run("127.0.0.1", port)))
+    running = asyncio.create_task(worker.run(lambda worker: HttpServer(worker).run(port)))
     async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session:
         while True:
             with contextlib.suppress(aiohttp.ClientConnectionError):

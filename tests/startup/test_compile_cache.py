@@ -72,7 +72,7 @@ def test_a_volume_that_cannot_be_written_is_harmless(new_worker, volume):
 
 def test_the_draft_of_a_worker_that_was_killed_is_removed(new_worker):
     compile_and_publish(first := new_worker())
-    dead, live = (first.archive.with_suffix(f".{name}.part") for name in ("dead", "live"))
+    dead, live = (first.archive.with_suffix(f".{name}.part") for name in ("dead" * 3, "a11fe0" * 2))
     dead.touch(), live.touch(), os.utime(dead, (0, 0))
     new_worker()
     assert (dead.exists(), live.exists()) == (False, True)

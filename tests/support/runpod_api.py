@@ -8,6 +8,7 @@ import uuid
 
 from aiohttp import web
 
+from tests.support import runpod_rules
 from tests.support.endpoint import deployed, in_thread, serving
 from vllm_worker.fit.hardware import POOLS
 
@@ -15,7 +16,6 @@ KEY = "a-key-for-the-stand-in"
 _JOB_PATHS = {"run": "run", "runSync": "runsync", "status": "status", "stream": "stream", "cancel": "cancel"}
 _JOB_PATHS |= {"retry": "retry", "purgeQueue": "purge-queue", "health": "health"}
 _STATES = ("running", "idle", "initializing", "throttled", "unhealthy")
-_POOL_OF = {card.runpod_id: pool.id for pool in POOLS for card in pool.cards}
 _WHEN = "2026-01-01T00:00:00Z"
 _RESET_BY_A_SAVE = {"workersMax": ("workers", "max", 3), "idleTimeout": ("workers", "idleTimeout", 10)}
 
@@ -36,6 +36,7 @@ def _as_a_release_has_it(endpoint):
         "gpuIds": ",".join([*gpu.get("pools", ()), *(f"-{card}" for card in gpu.get("excludedTypes", ()))]),
         "gpuCount": gpu.get("count"),
         "minCudaVersion": gpu.get("minCudaVersion"),
+        "allowedCudaVersions": ",".join(gpu.get("allowedCudaVersions", ())),
         "locations": ",".join(endpoint["dataCenterIds"]),
         "networkVolumeIds": list(endpoint["networkVolumes"]),
     }
@@ -49,6 +50,32 @@ def job_urls(url):
     return {name: f"{url}/{path}" for name, path in _JOB_PATHS.items()}
 
 
+def as_made_by(maker, model):
+    """An endpoint as RunPod's own ways leave it."""
+    endpoint = {
+        "name": "prod",
+        "type": "QUEUE",
+        "image": "example/worker:v0.5.0",
+        "disk": 50,
+        "timeout": 600_000,
+        "flashboot": "FLASHBOOT",
+        "env": {"MODEL_NAME": model},
+        "gpu": {"pools": ["ADA_24", "AMPERE_48"], "count": 1, "minCudaVersion": "12.0"},
+        "workers": {"min": 0, "max": 3, "idleTimeout": 5},
+        "scaling": {"type": "QUEUE_DELAY", "queueDelay": 4},
+    }
+    if maker == "hub":  # it sends every field of the form, and both limits of CUDA
+        endpoint["env"] |= {"QUANTIZATION": "", "TOKENIZER_MODE": "auto", "RUNPOD_INIT_TIMEOUT": "800"}
+        endpoint["gpu"] |= {"minCudaVersion": "13.0", "allowedCudaVersions": ["13.0", "13.1", "13.2"]}
+    if maker == "console":
+        endpoint["name"] += " -fb"
+        endpoint["gpu"] |= {"pools": ["AMPERE_24", "AMPERE_48"], "excludedTypes": ["NVIDIA L4"]}
+    if maker == "github":
+        endpoint["image"] = "registry.runpod.net/owner-worker-main-dockerfile:0a1b2c3d4"
+        endpoint["gpu"] |= {"allowedCudaVersions": ["13.0"], "minCudaVersion": ""}
+    return endpoint
+
+
 class StandIn:
     def __init__(self, stack):
         self._stack = stack
@@ -58,19 +85,26 @@ class StandIn:
         self.gpus = [
             catalogue_entry(card.runpod_id, pool.id, pool.usd_per_hour(1)) for pool in POOLS for card in pool.cards
         ]
-        self.has_graphql = True
+        self.has_graphql = True  # False refuses the key, and None is the API gone
+        self.asked = []  # the path of each request
+        self.secrets = {}
+        self.builds = None  # only an endpoint from GitHub has any
+        self.metrics = {"requests": [], "cold-starts": []}
+        self.gated_models = set()  # RunPod caches one only with the endpoint's token
+        self.first_log_byte_s = 0
         self.real = None
         self.on_update = lambda: None
 
     @property
     def changes(self):
-        return [body for method, _, body, _ in self.exchanges if method != "GET"]
+        return [body for method, path, body, _ in self.exchanges if method != "GET" and not path.endswith("/secrets")]
 
     async def handle(self, request):
         if request.headers.get("Authorization") != f"Bearer {KEY}":
             return problem(401)
+        self.asked.append(request.path)
         if request.path == "/graphql":
-            return web.json_response(self._graphql(await request.json()))
+            return problem(404) if self.has_graphql is None else web.json_response(self._graphql(await request.json()))
         trouble = (self.troubles[request.method] or [None]).pop(0)
         if isinstance(trouble, int):
             return problem(trouble)
@@ -79,14 +113,26 @@ class StandIn:
         if request.path.endswith("/logs"):
             return await self._stream_log(request)
         body = await request.json() if request.can_read_body else None
-        gpu = (body or {}).get("gpu", {})
-        if any(_POOL_OF.get(card) not in gpu["pools"] for card in gpu.get("excludedTypes", ())):
-            return problem(400, "An excluded type is not in one of the pools.")
+        flaws = list(self._flaws(request.method, request.path, body))
+        if flaws:
+            return problem(400, "; ".join(flaws))
+        if request.path.endswith("/secrets") and body["name"] in self.secrets:
+            return problem(409)
         reply = await self._reply(request.method, request.path.split("/")[2:], request.query, body)
         self.exchanges.append((request.method, request.path_qs, body, copy.deepcopy(reply)))
         if trouble == "lost":
             request.transport.abort()
         return web.json_response(reply, status=201 if request.method == "POST" else 200) if reply else problem(404)
+
+    def _flaws(self, method, path, body):
+        if method == "PATCH":
+            endpoint = next(each for each in self.endpoints if path.endswith(each["id"]))
+            return runpod_rules.flaws_of_an_update(body, endpoint)
+        if method == "POST":
+            return (runpod_rules.flaws_of_a_secret if path.endswith("/secrets") else runpod_rules.flaws_of_a_create)(
+                body
+            )
+        return ()
 
     async def _reply(self, method, path, query, body):
         match method, path:
@@ -106,6 +152,13 @@ class StandIn:
             case "GET", ["serverless", _, "releases"]:
                 rollout = {"inProgress": False, "workersOnLatest": 0, "workersTotal": 0, "percentOnLatest": 0}
                 return {"releases": self.releases[::-1], "rollout": rollout}
+            case "POST", ["account", "secrets"]:
+                self.secrets[body["name"]] = body["value"]
+                return {"id": uuid.uuid4().hex, "name": body["name"]}
+            case "GET", ["serverless", _, "builds"]:
+                return self.builds and {"builds": self.builds}
+            case "GET", ["serverless", _, "metrics", series]:
+                return {"records": self.metrics[series], "pagination": {"nextCursor": None, "hasNextPage": False}}
             case "GET", ["billing", "serverless"]:
                 return self._bill(query["serverlessId"], self.daily_usd[-int(query["lastN"]) :])
             case "GET", ["global-volumes", "global"]:
@@ -123,6 +176,8 @@ class StandIn:
 
     def _update(self, endpoint, body):
         before = _as_a_release_has_it(endpoint)
+        if "pools" in body.get("gpu", {}):
+            endpoint["gpu"].pop("excludedTypes", None)
         endpoint |= body | {
             key: endpoint.get(key, {}) | body[key] for key in ("gpu", "workers", "mounts") if key in body
         }
@@ -158,6 +213,9 @@ class StandIn:
         saved = body["variables"].get("input")
         if saved:
             endpoint = next(each for each in self.endpoints if each["id"] == saved["id"])
+            is_gated = any(model in url for model in self.gated_models for url in saved["modelReferences"])
+            if is_gated and "HF_TOKEN" not in endpoint["env"]:
+                return {"errors": [{"message": "The model is gated, and the endpoint has no token."}]}
             for name, (outer, inner, default) in _RESET_BY_A_SAVE.items():
                 endpoint[outer][inner] = saved.get(name, default)
             old = self.cached_models.get(saved["id"], [])
@@ -179,6 +237,7 @@ class StandIn:
 
     async def _stream_log(self, request):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await asyncio.sleep(self.first_log_byte_s)
         await response.prepare(request)
         for line in self.logs.get(request.path.split("/")[-2], "").splitlines():
             await response.write(f"data: {json.dumps({'source': 'container', 'line': line})}\n\n".encode())

@@ -1,8 +1,8 @@
 """RunPod's REST API v2, and the little that only its GraphQL API can do."""
 
 import contextlib
-import json
 import itertools
+import json
 import os
 import re
 import time

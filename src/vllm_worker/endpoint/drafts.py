@@ -15,7 +15,7 @@ from vllm_worker.endpoint.file import KEPT_UNLESS_STATED, EndpointFile
 from vllm_worker.endpoint.request import DeployRequest
 from vllm_worker.endpoint.settings import Endpoint, endpoint_name
 from vllm_worker.endpoint.shown import EXTRA_ARGS, arguments_in, looks_like_a_secret
-from vllm_worker.endpoint.variables import Variables, current, for_planning, with_the_way_to_the_hub
+from vllm_worker.endpoint.variables import Variables, current, for_planning, spelled, with_the_way_to_the_hub
 from vllm_worker.failures import Code, Failure, invalid_request, quoted, since_0_5
 
 _PINS = ("MODEL_REVISION", "BASE_MODEL_REVISION")
@@ -215,8 +215,9 @@ def _from_changes(request: DeployRequest, old: Endpoint, market: Market) -> Draf
 def _from_a_file(request: DeployRequest, file: EndpointFile, old: Endpoint | None) -> Draft:
     """A file cannot hold a secret, so one that the endpoint has is never lost for the file's lack of it."""
     wanted = changes.with_image(file.endpoint, request.changes.image)
-    env = wanted.env | request.changes.env
     old_env = old.env if old else {}
+    as_it_has_them = {(spelled(name), text): name for name, text in old_env.items()}
+    env = {as_it_has_them.get((name, text), name): text for name, text in (wanted.env | request.changes.env).items()}
     _check_kept(
         file.kept, {*env, *old_env, *request.changes.unset}, f"{env.get(EXTRA_ARGS, '')} {old_env.get(EXTRA_ARGS, '')}"
     )

@@ -99,9 +99,12 @@ def _took_one_back(latest: list[Json], older: list[list[Json]]) -> bool:
     other = _side(latest, "old")
     reversals = 0
     for entries in older:
-        if _side(entries, "new").keys().isdisjoint(now):
+        before_it = _side(entries, "old")
+        after_it = _side(entries, "new")
+        fields = before_it.keys() & now.keys()
+        if not fields:
             continue
-        if (_side(entries, "old"), _side(entries, "new")) != (now, other):
+        if any((before_it[field], after_it[field]) != (now[field], other[field]) for field in fields):
             break
         reversals += 1
         now, other = other, now

@@ -28,6 +28,7 @@ _NEEDS_NO_VOCABULARY = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer"
 _CONFIGS = ("config.json", "params.json", "adapter_config.json")
 _INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
 _OF_SENTENCE_TRANSFORMERS = re.compile(r"\d+_[A-Z]\w+")
+_OF_A_TRAINER = re.compile(r"merged|final|best|last|checkpoint|epoch|step")
 _READ_BY_NAME = re.compile(
     r"((generation|tokenizer|adapter|hf_quant|sentence_bert|(video_)?(pre)?processor)_)?config\.json"
     rf"|chat_template\.\w+|additional_chat_templates/.+|modules\.json|{_OF_SENTENCE_TRANSFORMERS.pattern}/.+"
@@ -38,7 +39,11 @@ _NOT_WEIGHTS = ("adapter_*", "training_args*", "optimizer*", "scheduler*", "scal
 
 def wanted_files(names: Collection[str], weights: Collection[str]) -> list[str]:
     """All that is fetched beside and with these weights. With no weights, as for a tokenizer, no other tensors are."""
-    other_models = tuple(f"{folder}/" for folder in model_folders(names) if not _OF_SENTENCE_TRANSFORMERS.match(folder))
+    is_an_adapter = any(weight.startswith("adapter_model.") for weight in weights)
+    # A whole model may have parts in folders, such as a codec or the adapters of its tasks.
+    other_models = tuple(
+        f"{folder}/" for folder in model_folders(names) if is_an_adapter or _OF_A_TRAINER.match(folder)
+    )
     beside = (name for name in names if not (name.startswith(other_models) or _is_redundant(name, names, weights)))
     return sorted({*beside, *(name for name in weights if name in names)})
 

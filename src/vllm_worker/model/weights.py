@@ -83,8 +83,9 @@ def joined_headers(source: Source, names: list[str]) -> dict[str, Any] | None:
 def read_header(source: Source, name: str) -> tuple[dict[str, Any], int]:
     """Returns the entry of each tensor, and where their data begins."""
     length = int.from_bytes(source.read(name, 0, 8), "little")
+    is_plausible = length <= _MAX_HEADER_BYTES and source.size_bytes(name) > 8
     try:
-        entries: dict[str, Any] = json.loads(source.read(name, 8, length) if length <= _MAX_HEADER_BYTES else b"")
+        entries: dict[str, Any] = json.loads(source.read(name, 8, length) if is_plausible else b"")
         entries.pop("__metadata__", None)
         data_bytes = sum(_tensor(key, entry).size_bytes for key, entry in entries.items())
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:

@@ -43,7 +43,9 @@ class Guards(Feature):
 
 def _finite(data: Any) -> Any:
     if not _is_finite(data):
-        raise features.RefusedRequestError("The request's audio or embeddings hold a number that is NaN, infinite or huge.")
+        raise features.RefusedRequestError(
+            "The request's audio or embeddings hold a number that is NaN, infinite or huge."
+        )
     return data
 
 
