@@ -1,5 +1,6 @@
 """The one failure type that callers see, and its codes."""
 
+import errno
 import json
 from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
@@ -202,6 +203,12 @@ def invalid_config(problems: list[Problem]) -> Failure:
 def since_0_5(fix: str) -> str:
     """Marks the fix for a refusal of what earlier versions took."""
     return f"{fix} This is new in version 0.5: see CHANGELOG.md."
+
+
+def of_a_full_disk(error: BaseException) -> Failure | None:
+    if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+        return None
+    return Failure(Code.DISK_FULL, "The worker's disk is full.", "Enlarge the container disk, or free the volume.")
 
 
 def unexpected(error: BaseException) -> Failure:

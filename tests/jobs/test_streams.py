@@ -57,10 +57,36 @@ def test_fuzz_merging_keeps_each_choices_text_in_order(pieces):
     assert all(read(merged(make()), index) == read(make(), index) for index in range(3))
 
 
-def test_text_is_merged_but_tool_calls_are_not():
-    call = {"tool_calls": [{"index": 0, "function": {"arguments": "{"}}]}
-    events = [delta(content="a"), delta(content="b", finish_reason="stop"), delta(1, **call), delta(1, **call)]
-    assert merged(events) == [delta(content="ab", finish_reason="stop"), delta(1, **call), delta(1, **call)]
+def call(arguments, index=0, **opening):
+    return delta(tool_calls=[{"index": index, "function": {"arguments": arguments}} | opening])
+
+
+def test_text_is_joined_and_so_are_the_arguments_of_one_call():
+    events = [
+        delta(content="a"),
+        delta(content="b"),
+        call("", id="x"),
+        call("{"),
+        call("}"),
+        call("[", 1),
+        call("]", 1),
+    ]
+    assert merged(events) == [delta(content="ab"), call("", id="x"), call("{}"), call("[]", 1)]
+
+
+@pytest.mark.parametrize(
+    "event_of",
+    [
+        lambda text: {"type": "response.function_call_arguments.delta", "item_id": "a", "delta": text},
+        lambda text: {
+            "type": "content_block_delta",
+            "index": 1,
+            "delta": {"type": "input_json_delta", "partial_json": text},
+        },
+    ],
+)
+def test_arguments_are_joined_in_the_other_apis(event_of):
+    assert merged([Event(event_of("{")), Event(event_of("}"))]) == [Event(event_of("{}"))]
 
 
 def test_a_backlog_is_split_into_chunks_that_runpod_takes():
@@ -73,10 +99,25 @@ def test_a_backlog_is_split_into_chunks_that_runpod_takes():
     assert text_in(events_in(json.loads(output.result(None))["output"])) == text * 30
 
 
-@pytest.mark.parametrize(("size", "count"), [(MAX_CHUNK_BYTES, 1), (100_000, 101)])
-def test_what_runpod_cannot_take_is_too_large(size, count):
+def test_an_event_that_runpod_cannot_take_is_too_large():
     with pytest.raises(Failure, match="result_too_large"):
-        JobOutput(read_job(chat(stream=True)), Settings()).chunks([delta(content="x" * size) for _ in range(count)])
+        JobOutput(read_job(chat(stream=True)), Settings()).chunks([delta(content="x" * MAX_CHUNK_BYTES)])
+
+
+@pytest.mark.parametrize(("text", "has_its_text"), [("x", True), ('"' * 300, False), ("x" * 1000, False)])
+@pytest.mark.parametrize("job_input", [chat(stream=True), {"messages": [], "stream": True}])
+def test_a_stream_that_was_delivered_gets_a_shorter_copy_that_says_so(job_input, text, has_its_text):
+    output = JobOutput(read_job(job_input), Settings(max_result_bytes=50_000))
+    for _ in range(100):
+        event = delta(content=text)
+        event.choices[0]["logprobs"] = {"content": ["y" * 1000]}
+        assert b"y" * 1000 in output.chunks([event])[0]
+    output.chunks(
+        [delta(finish_reason="stop"), Event({"choices": [], "usage": {"completion_tokens": 100}}), Event(None)]
+    )
+    result = output.result(None).decode()
+    assert (len(result) < 50_000, "The stream has" in result, "completion_tokens" in result) == (True, True, True)
+    assert (text * 100 in result) == has_its_text
 
 
 def tool_stream(life, count):

@@ -4,7 +4,6 @@ import asyncio
 import json
 import subprocess
 import sys
-import time
 
 import aiohttp
 import pytest
@@ -13,7 +12,7 @@ from vllm_worker.config.settings import Settings
 from vllm_worker.failures import Failure
 from vllm_worker.jobs.limits import check_limits
 from vllm_worker.serving import delivery
-from vllm_worker.serving.delivery import finish
+from vllm_worker.serving.delivery import End, finish
 from vllm_worker.serving.sdk import parse_jobs
 from vllm_worker.serving.uploads import UploadError, upload
 from vllm_worker.tasks import Tasks
@@ -29,6 +28,19 @@ def test_an_odd_job_fails_and_its_batch_is_kept(odd):
     assert good == {"id": "b", "input": {"x": 1}}
     with pytest.raises(Failure, match="invalid_request"):
         check_limits(bad["input"], Settings(), input_is_batch=True)
+
+
+def test_a_job_with_too_many_parts_is_dropped_at_once_and_its_batch_is_kept():
+    bad, good = parse_jobs(b'[{"id": "a", "input": {"x": [%s[]]}}, {"id": "b", "input": 1}]' % (b"[]," * 1_200_000))
+    assert ("too many parts" in bad["input"].message, good) == (True, {"id": "b", "input": 1})
+
+
+@pytest.mark.parametrize(
+    ("reply", "ids"),
+    [(b"[]", ""), (b' {"id": "a"}\n', "a"), (b'[ {"id": "a"} ,\n{"id": "b"} ]', "ab"), (b'[{"id": "a"}, {"i', "a")],
+)
+def test_every_whole_job_of_a_reply_is_read(reply, ids):
+    assert [job["id"] for job in parse_jobs(reply)] == list(ids)
 
 
 @pytest.mark.parametrize(("status", "posts"), [(429, 3), (503, 3), (502, 3), (504, 1), (524, 1)])
@@ -53,7 +65,7 @@ async def test_only_a_large_result_is_too_large(size, code):
             raise refusal(400)
         ends.append(json.loads(json.loads(body)["error"])["code"])
 
-    await finish("job", b'{"output": "%s"}' % (b"x" * size), post)
+    await finish("job", End(b'{"output": "%s"}' % (b"x" * size)), post)
     assert ends == [code]
 
 
@@ -67,7 +79,7 @@ async def test_a_result_is_sent_again_when_nobody_knows_whether_it_arrived(error
         if len(posts) == 1:
             raise error
 
-    await finish("job", b"{}", post)
+    await finish("job", End(b"{}"), post)
     assert posts == [b"{}"] * 2
 
 
@@ -89,7 +101,7 @@ def test_every_logger_is_redacted():
 
 
 async def test_a_chunk_that_only_repeats_the_result_does_not_hold_it_up_and_is_not_given_up(monkeypatch):
-    monkeypatch.setattr(delivery, "_TICK_S", 0.001)
+    monkeypatch.setattr(delivery, "_BRIEF_WAIT_S", 0.01)
     may_end, stored = asyncio.Event(), asyncio.Event()
 
     async def hang(job_id, body):
@@ -99,16 +111,3 @@ async def test_a_chunk_that_only_repeats_the_result_does_not_hold_it_up_and_is_n
     await asyncio.wait_for(delivery._try_chunk("a", b"{}", hang, Tasks()), 10)
     may_end.set()
     await asyncio.wait_for(stored.wait(), 10)
-
-
-async def test_a_pause_of_the_worker_does_not_let_a_result_overtake_its_chunk(monkeypatch):
-    monkeypatch.setattr(delivery, "_TICK_S", 0.01)
-    stored = []
-
-    async def post_across_a_pause(job_id, body):
-        time.sleep(0.3)
-        await asyncio.sleep(0.001)
-        stored.append(job_id)
-
-    await delivery._try_chunk("a", b"{}", post_across_a_pause, Tasks())
-    assert stored == ["a"]

@@ -1,49 +1,100 @@
-"""What serving/sdk.py assumes of the RunPod SDK's insides. If this fails, read the SDK's changes before a new pin."""
+"""serving/sdk.py sends what the RunPod SDK's own functions send. If this fails, read the SDK's changes."""
 
-import importlib.metadata
-import inspect
+import asyncio
+import json
 
-import runpod
-from runpod.serverless import worker
-from runpod.serverless.modules import rp_http, rp_job, rp_ping, worker_state
+import aiohttp
+import pytest
+from aiohttp import web
 
-from tests.support import ROOT
+from tests.support.endpoint import serving
+from vllm_worker.clock import Clock
+from vllm_worker.serving import sdk
+from vllm_worker.tasks import Tasks
 
-
-def source(thing):
-    return "".join(inspect.getsource(thing).split())
-
-
-def test_the_image_gets_the_version_that_was_read():
-    assert importlib.metadata.version("runpod") == "1.12.0"
-    assert "\nrunpod==1.12.0 ;" in (ROOT / "builder/requirements.txt").read_text()
+JOB = {"id": "a-job", "input": {}}
+RESULT = {"output": "Hi"}
+HEADERS = ("Authorization", "Content-Type", "charset", "X-Request-ID", "User-Agent")
 
 
-def test_start_runs_the_heartbeat_and_then_the_job_scaler():
-    assert "worker.main(config)" in source(runpod.serverless.start)
-    steps = [
-        source(worker.run_worker).index(step) for step in ("start_ping(", "rp_scale.JobScaler(config)", ".start()")
-    ]
-    assert steps == sorted(steps)
+class RunPod:
+    def __init__(self):
+        self.requests = []
+        self.ports = []
+        self.answer = lambda request: web.json_response([JOB] if "batch" in request.path else JOB)
+
+    async def handle(self, request):
+        content = await request.read()
+        headers = {name: request.headers.get(name) for name in HEADERS}
+        self.requests.append((request.method, request.path_qs, headers, content and json.loads(content)))
+        self.ports.append(request.transport.get_extra_info("peername")[1])
+        answer = self.answer(request)
+        return await answer if asyncio.iscoroutine(answer) else answer
 
 
-def test_the_calls_that_take_jobs():
-    assert "session.get(_job_get_url(num_jobs))" in source(rp_job.get_job)
-    assert list(inspect.signature(rp_job.get_stop_signals).parameters) == ["session"]
+@pytest.fixture
+async def runpod(monkeypatch):
+    runpod = RunPod()
+    async with serving(runpod.handle) as url:
+        monkeypatch.setenv("RUNPOD_AI_API_KEY", "the-workers-key")
+        monkeypatch.setenv("RUNPOD_WEBHOOK_POST_STREAM", "set")
+        monkeypatch.setattr(sdk.rp_job, "JOB_GET_URL", f"{url}/job-take/w?gpu=x")
+        monkeypatch.setattr(sdk.rp_http, "JOB_DONE_URL", f"{url}/job-done/w/$ID?gpu=x")
+        monkeypatch.setattr(sdk.rp_http, "JOB_STREAM_URL", f"{url}/job-stream/w/$ID?gpu=x")
+        runpod.clock = Clock()
+        tasks = Tasks()
+        runpod.api = sdk.JobApi(runpod.clock, tasks)
+        yield runpod
+        await runpod.api.close()
+        await tasks.cancel_all(1)
 
 
-def test_uploads_look_as_the_sdks_own_do():
-    for words in ('"charset":"utf-8"', '"Content-Type":"application/x-www-form-urlencoded"', '"X-Request-ID"'):
-        assert words in source(rp_http)
-    assert """url_template.replace("$ID",job["id"])+f"&isStream={is_stream}\"""" in source(rp_http)
-    assert "JOB_STREAM_URL" in source(rp_http.stream_result)
-    assert "JOB_DONE_URL" in source(rp_http.send_result)
+async def test_our_requests_are_the_sdks(runpod):
+    body = json.dumps(RESULT).encode()
+    assert [await runpod.api.take(count, lambda: None) for count in (1, 3)] == [[JOB], [JOB]]
+    await runpod.api.post_chunk("a-job", body)
+    await runpod.api.post_result("a-job", body)
+    ours = runpod.requests[:]
+    runpod.requests.clear()
+
+    async with sdk.http_client.AsyncClientSession() as session:
+        for count in (1, 3):
+            await sdk.rp_job.get_job(session, count)
+        await sdk.rp_http.stream_result(session, RESULT, JOB)
+        await sdk.rp_http.send_result(session, RESULT, JOB, is_stream=True)
+    assert ours == runpod.requests
 
 
-def test_the_heartbeat_is_a_fork_that_names_the_jobs_held():
-    assert "Process(" in source(rp_ping.Heartbeat.start_ping)
-    jobs = worker_state.JobsProgress()
-    jobs.add("a-job")
-    assert jobs.get_job_list() == "a-job"
-    jobs.remove("a-job")
-    assert not jobs.get_job_list()
+async def test_a_job_that_is_held_is_in_what_the_heartbeat_sends(runpod):
+    runpod.api.hold("a-job")
+    assert sdk.worker_state.JobsProgress().get_job_list() == "a-job"
+    runpod.api.release("a-job")
+    assert not sdk.worker_state.JobsProgress().get_job_list()
+
+
+async def test_no_connection_is_used_again_after_a_pause(runpod):
+    for is_after_a_pause in (False, False, True):
+        if is_after_a_pause:
+            runpod.clock.note_pause(10)
+        await runpod.api.post_result("a-job", b"{}")
+    first, second, third = runpod.ports
+    assert first == second != third
+
+
+@pytest.mark.parametrize("status", [200, 503])
+async def test_a_reply_whose_body_is_cut_counts_by_its_status(runpod, status):
+    async def cut_off(request):
+        response = web.StreamResponse(status=status, headers={"Content-Length": "100"})
+        await response.prepare(request)
+        await response.write(b"{")
+        await asyncio.sleep(0.02)
+        request.transport.abort()
+        return response
+
+    runpod.answer = cut_off
+    if status == 200:
+        await runpod.api.post_chunk("a-job", b"{}")
+        assert len(runpod.requests) == 1
+    else:
+        with pytest.raises(aiohttp.ClientResponseError):
+            await runpod.api.post_chunk("a-job", b"{}")

@@ -26,6 +26,7 @@ _ERRORS = {
     "needs memory": ("RuntimeError", "CUDA out of memory. Tried to allocate 1.00 GiB."),
     "warm-up fails": ("RuntimeError", "[SymmDeviceMemory] Device does not support multicasting"),
     "bad setting": ("ValueError", "The moon is in the wrong phase"),
+    "disk full": ("OSError", "[Errno 28] No space left on device"),
     "no gpu": ("RuntimeError", "No CUDA GPUs are available"),
 }
 _SIGNALS = {"killed": -9, "ended by the worker": -9, "feature segfaults": -11}
@@ -92,6 +93,8 @@ class Engine:
             return
         faults = [fault for fault in self.host.faults.start if self._is_open_to(fault)]
         due = [fault for fault in faults if phase == (0 if fault in _FAULTS_OF_THE_SETUP else 2) and fault != "slow"]
+        if self.loop.time() < self.host.disk_is_full_until_s:
+            return self.die("disk full")
         if due:
             return None if due[0] == "always hangs" else self.die(due[0])
         if phase < len(_PHASE_LINES):
@@ -161,7 +164,7 @@ class Engine:
         if how in _ERRORS:
             kind, message = _ERRORS[how]
             error = {"chain": [{"types": [kind], "message": message}], "functions": [], "package": "vllm"}
-            if how == "feature raises":
+            if how in ("feature raises", "disk full"):
                 error |= {"features": [BROKEN_FEATURE], "package": "vllm_worker"}
             self.server.on_message(protocol.Raised(error))
         self.server.on_message(protocol.Exited(_SIGNALS.get(how, 1)))

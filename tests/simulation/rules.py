@@ -21,6 +21,8 @@ def breaches(world):
     found += [f"host {world.hosts.index(host)} neither serves nor exits" for host in world.unsettled]
     found += [f"a task has no owner: {task.get_coro().__qualname__}" for task in world.stray_tasks]
     found += [f"nobody handles this: {error['message']} {error.get('exception')!r}" for error in world.loop_errors]
+    found += world.queue.complaints
+    found += [f"{job.id} was handed over, and is dropped" for host in world.hosts for job in host.api.dropped]
     for job in world.jobs:
         for delivery in job.deliveries:
             found += [f"{job.id} {breach}" for breach in _of_a_delivery(world, job, delivery)]
@@ -38,6 +40,8 @@ def _of_a_delivery(world, job, delivery):
     if len([each for each in job.deliveries if each.host is delivery.host]) > job.times_sent:
         yield "runs twice, as it was delivered twice"
         return
+    if delivery.ends and failure_in(delivery.ends[0]) and job.times_sent + job.times_repeated > 1:
+        return  # to the worker that is a /retry, so it may have run again
     yield from _ends_once(world, job, delivery)
     if job.request.stream and job.request.kind != "malformed":
         yield from _has_the_right_tokens(delivery.chunks, None)
@@ -58,7 +62,7 @@ def _ends_once(world, job, delivery):
     if not delivery.ends and job.status != "CANCELLED":
         yield "gets no end"
     was_cut_off = delivery.host.exit_s is not None and delivery.host.exit_s - delivery.released_s < 1
-    is_lost = delivery.ends and job.end != delivery.ends[0] and job.status != "CANCELLED"
+    is_lost = delivery.ends and not delivery.has_reported and job.status != "CANCELLED"
     if is_lost and not was_cut_off and len(delivery.ends) < 10:
         yield "gives up its result too soon"
     deaths = [engine for engine in delivery.host.engines if engine.death]
@@ -129,8 +133,10 @@ def _had_to_fail(world, job, delivery, failure):
         is_justified = True
     elif "cannot be continued" in message:
         is_justified = not job.request.can_resume or any("resume" not in each.features for each in host.engines)
+    elif code == "request_timeout":
+        is_justified = False
     elif "limit for a start" in message:
-        is_justified = delivery.at_s - host.born_s > DEFAULT_LIMIT_S - 31
+        is_justified = delivery.at_s - host.born_s - host.paused_unnoticed_s > DEFAULT_LIMIT_S - 31
     elif host.supervisor.failure and host.exit_s - delivery.released_s < _STAND_BACK_S + 70:
         is_justified = True  # the worker gave up, and `_serves_or_leaves` judges that
     else:
@@ -243,15 +249,18 @@ def _changes_only_what_was_at_fault(world, host):
         if CONTEXT_BY_GPUS[engine.gpus] != CONTEXT_BY_GPUS[served[0].gpus]:
             yield "changes its context"
 
-    has_one_broken_feature = faults in ({"feature raises"}, {"feature segfaults"}) and "killed" not in deaths
+    has_one_broken_feature = faults in ({"feature raises"}, {"feature segfaults"}) and not deaths & {
+        "killed",
+        "disk full",
+    }
     if has_one_broken_feature and served and host.engines.index(served[0]) > 1:
         yield "spends more than one further start on a broken feature"
 
 
 def _holds_few_jobs(world, host):
-    if host.api.most_held > 2 * world.settings.max_concurrency:
+    if host.api.most_held > (2 + host.clock.wakings) * world.settings.max_concurrency:  # old polls may yet deliver
         yield f"holds {host.api.most_held} jobs"
-    if _lost_engines(host) or any(job.request.adapter for job in world.jobs):
+    if _lost_engines(host) or host.clock.wakings or any(job.request.adapter for job in world.jobs):
         return
     for job in world.jobs:
         for delivery in job.deliveries:

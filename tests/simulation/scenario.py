@@ -59,6 +59,7 @@ class Scenario:
     settings: dict = field(default_factory=dict)
     upload_fault_rate: float = 0
     seed: int = 0
+    reply_s: tuple[float, ...] = (0.015,)  # how long a poll's reply may be on its way
 
 
 def draw(seed):
@@ -71,6 +72,7 @@ def draw(seed):
             if chance.random() < rate:
                 events.append(Event(events[job].at_s + chance.expovariate(1), what, job))
     events += _faults(chance, span_s)
+    events += _troubles_of_the_platform(chance, events)
 
     settings = {
         "max_concurrency": chance.choice((1, 2, 4, 4, 16)),
@@ -79,7 +81,8 @@ def draw(seed):
         "shutdown_grace_period": chance.choice((0, 20)),
     }
     hosts = (_host(chance), _host(chance))
-    return Scenario(events, hosts, settings, upload_fault_rate=chance.choice((0, 0, 0.05, 0.3)), seed=seed)
+    reply_s = chance.choice(((0.015,), (0.015,), (0.015, 1)))
+    return Scenario(events, hosts, settings, chance.choice((0, 0, 0.05, 0.3)), seed, reply_s)
 
 
 def _jobs(chance, span_s):
@@ -114,6 +117,18 @@ def _faults(chance, span_s):
     for _ in range(chance.choice((0, 1, 1, 2, 3, 6))):
         at_s = chance.uniform(0, span_s + chance.choice((2, 5, 20)))
         events.append(Event(at_s, *chance.choice(kinds), host=chance.randrange(2)))
+    return events
+
+
+def _troubles_of_the_platform(chance, others):
+    """Each comes about when something else does, as that is when it matters."""
+    events = []
+    for _ in range(chance.choice((0, 0, 1, 2, 4))):
+        other = chance.choice(others)
+        at_s = max(0, other.at_s + chance.choice((-10, -2, -0.5, -0.01, 0.01, 0.1, 1)))
+        pause = ("pause", (chance.choices((0.3, 2, 10, 95, 400, 10_000), (4, 4, 4, 4, 4, 1))[0], chance.random() < 0.5))
+        trouble = chance.choice((pause, pause, pause, ("silent poll", None), ("odd reply", None), ("disk full", 4)))
+        events.append(Event(at_s, *trouble, host=chance.choice((other.host, 0, 1))))
     return events
 
 

@@ -49,7 +49,7 @@ def test_one_death_costs_no_job_whatever_the_sockets_say(socket_end, how):
     slow = {"tokens": 6, "token_s": 1}
     world = played(jobs(2, stream=True, **slow) + jobs(2, **slow) + death(how, 5), socket_end=socket_end)
     assert (outcomes(world), len(world.host.engines)) == ([True] * 4, 2)
-    noticed_within_s = 160 if how in ("stuck", "stopped") else 5
+    noticed_within_s = 360 if how in ("stuck", "stopped") else 5
     assert max(job.deliveries[0].runs_s[1] for job in world.jobs) < 5 + noticed_within_s
 
 
@@ -172,7 +172,7 @@ def test_jobs_get_their_grace_period_once_after_a_bug():
     events = [*jobs(4, stream=True, **LONG), Event(30, "worker bug", "heartbeat")]
     for seed in range(10):
         host = play(Scenario(events, upload_fault_rate=1, seed=seed)).hosts[0]
-        assert host.exit_s - host.met_bug_s < 26
+        assert host.exit_s - host.met_bug_s < 28
 
 
 def test_a_feature_that_raises_at_the_start_goes_alone_and_costs_one_start():

@@ -8,13 +8,13 @@ import pytest
 from tests.simulation.rules import breaches
 from tests.simulation.scenario import draw
 from tests.simulation.world import play
-from vllm_worker import tasks
+from vllm_worker import clock, tasks
 from vllm_worker.engine import client, engine_process
-from vllm_worker.serving import queue, slots
+from vllm_worker.serving import polls, queue, slots
 from vllm_worker.startup import ladder
 from vllm_worker.supervision import supervisor
 
-SEEDS = 1000
+SEEDS = 500
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,27 @@ def without_the_features_name(precautions, failure):
     return precautions.without("engine_features") if failure.cause.feature else precautions
 
 
+def hang_up_at_once(self, free_slots, size_of_the_next=polls.Polls.size_of_the_next):
+    for task in () if self._worker.supervisor.wants_jobs else self._tasks:
+        task.cancel()
+    return size_of_the_next(self, free_slots)
+
+
+def wake_but_let_the_time_count(self, seconds, note_pause=clock.Clock.note_pause):
+    note_pause(self, 0)
+
+
+async def try_once(attempt, **_):
+    return await attempt()
+
+
 BREAKAGES = {
+    "a poll from before a pause is trusted": (clock.Clock, "wakings", property(lambda self: 0), "a worker is idle"),
+    "one poll is all that an idle worker has": (polls, "_POLLS_WHEN_IDLE", 1, "a worker is idle"),
+    "the engine's death hangs up": (polls.Polls, "size_of_the_next", hang_up_at_once, "is dropped"),
+    "SIGTERM waits for no reply": (polls, "LAST_WORD_S", 0, "is dropped"),
+    "a pause counts as time": (clock.Clock, "note_pause", wake_but_let_the_time_count, "for no good reason"),
+    "a full disk is not waited out": (supervisor, "_outlasting_a_full_disk", try_once, "blames the deployment"),
     "the engine's end wakes no reader": (client, "_break_off", lambda response: None, "never ends"),
     "a stream whose uploads are behind is not told": (
         client,

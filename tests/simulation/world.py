@@ -6,6 +6,7 @@ Scripted are only the edges: RunPod, the fork server with vLLM behind it, the do
 import asyncio
 import contextlib
 import contextvars
+import errno
 import functools
 import os
 import random
@@ -16,11 +17,12 @@ from types import SimpleNamespace
 from unittest import mock
 
 from tests.simulation.engine import ForkServer
-from tests.simulation.loop import Loop
+from tests.simulation.loop import Loop, current_host, run_unless_paused
 from tests.simulation.runpod import JobApi, Queue
 from tests.simulation.scenario import HostFaults
 from tests.support.models import LLAMA31_8B, card, case_for
 from vllm_worker.adapters import keeper
+from vllm_worker.clock import _SHORTEST_PAUSE_S, Clock
 from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import shipped_schema
 from vllm_worker.config.settings import Settings
@@ -35,11 +37,10 @@ from vllm_worker.startup.prepared import Prepared
 from vllm_worker.startup.time_limit import DEFAULT_LIMIT_S
 from vllm_worker.supervision.supervisor import State, Supervisor
 
-HORIZON_S = 3000  # before REQUEST_TIMEOUT, which would hide a job that waits for ever
+HORIZON_S = 8000  # before the REQUEST_TIMEOUT that is set here, which would hide a job that waits for ever
 ADAPTER_S = 5
 _DOWNLOAD_S = 0.3
 _REPLACE_AFTER_S = 5
-_current_host = contextvars.ContextVar("host")
 _SCRATCH = tempfile.TemporaryDirectory()
 
 
@@ -73,18 +74,26 @@ class Host:
         self.is_sick = False
         self.is_reading = False
         self.lacks_descriptors_until_s = 0
-        self.born_s = self.loop.time()
+        self.disk_is_full_until_s = 0
+        self.born_s = time.monotonic()
+        self.clock = Clock()
+        self.paused_at_s = None  # by its own clock, like all its times
+        self.frozen = []
+        self.paused_unnoticed_s = 0
+        self.may_hang_up_s = []  # when it got a reason to
+        self.disturbed_s = self.born_s
+        self.context = contextvars.copy_context()
+        self.context.run(current_host.set, self)
         self.exit_s = None
         self.exit_code = None
 
         self.api = JobApi(world.queue, self)
         self.supervisor = Supervisor(launcher.Launcher(self, {}), world.settings, DEFAULT_LIMIT_S)
-        self.worker = Worker(self.supervisor, world.settings)
+        self.worker = Worker(self.supervisor, world.settings, clock=self.clock)
         self.supervisor.on_change = self._on_change
-        self.main = asyncio.create_task(self._live())
+        self.main = asyncio.create_task(self._live(), context=self.context)
 
     async def _live(self):
-        _current_host.set(self)
         self.exit_code = await self.worker.run(lambda worker: Dispatcher(worker, self.api).run())
         self.exit_s = self.loop.time()
         self.close()
@@ -95,7 +104,39 @@ class Host:
     def _on_change(self):
         if self.supervisor.state is State.STOPPED:
             self.meet_bug("giving up")
+        if self.supervisor.state is State.STOPPED or self.supervisor.word_for_one_job:
+            self.may_hang_up_s.append(self.now_s)
+        self.disturbed_s = max(self.disturbed_s, self.now_s)
         self.worker._on_change()
+        self.world.queue.notify()
+
+    @property
+    def is_paused(self):
+        return self.paused_at_s is not None
+
+    @property
+    def now_s(self):
+        return self.paused_at_s if self.is_paused else self.clock.look()
+
+    def pause(self, seconds, connections_die):
+        if self.is_paused or self.exit_s is not None:
+            return
+        self.paused_at_s = self.now_s
+        self.loop.call_later(seconds, self._wake, seconds)
+        if connections_die:
+            self.api.lose_connections(is_noticed=seconds > _SHORTEST_PAUSE_S)
+
+    def _wake(self, seconds):
+        self.paused_at_s = None
+        if seconds > _SHORTEST_PAUSE_S:  # as the ticks of a real worker find
+            counted_s = self.clock.paused_s
+            self.clock.note_pause(seconds)
+            self.paused_unnoticed_s += seconds - (self.clock.paused_s - counted_s)
+            self.may_hang_up_s.append(self.now_s)
+        self.disturbed_s = max(self.disturbed_s, self.now_s)
+        self.loop.thaw(self.frozen)
+        self.frozen = []
+        self.world.queue.expect_intake()
         self.world.queue.notify()
 
     @property
@@ -104,23 +145,36 @@ class Host:
 
     @property
     def is_settled(self):
+        if self.is_paused:
+            return False
         if self.exit_s is not None or self.supervisor.state is State.REFUSING:
             return True
         is_well = self.engines and self.engines[-1].state != "dead"  # a hang shows only with the next job
         return self.supervisor.wants_jobs and is_well and not self.is_leaving
 
     def suffer(self, what, detail):
+        if what == "pause":
+            self.pause(*detail)
+        elif what in ("silent poll", "odd reply"):
+            self.api.suffer(what)
+        else:
+            self.loop.call_soon(self._suffer, what, detail, context=self.context.copy())
+
+    def _suffer(self, what, detail):
         if self.exit_s is not None:
             return
         if what == "death" and self.engines:
             self.engines[-1].suffer(detail)
         elif what == "sigterm":
             self.told_to_stop_s = self.told_to_stop_s or self.loop.time()
+            self.may_hang_up_s.append(self.now_s)
             self.worker.end()
         elif what == "sick":
             self.is_sick = True
         elif what == "no file descriptors":
             self.lacks_descriptors_until_s = self.loop.time() + detail
+        elif what == "disk full":
+            self.disk_is_full_until_s = self.loop.time() + detail
         elif what == "worker bug":
             self.bugs.add(detail)
         self.world.queue.notify()
@@ -129,6 +183,7 @@ class Host:
         if place in self.bugs:
             self.bugs.remove(place)
             self.met_bug_s = self.met_bug_s or self.loop.time()
+            self.may_hang_up_s.append(self.now_s)
             raise ZeroDivisionError(place)
 
     def note_run(self, job_id):
@@ -140,6 +195,8 @@ class Host:
 
     def fork_server(self, features, cured):
         self.meet_bug("supervisor")
+        if self.loop.time() < self.disk_is_full_until_s and self.chance.random() < 0.3:
+            raise OSError(errno.ENOSPC, "No space left on device")
         return ForkServer(self, cured)
 
     def close(self):
@@ -151,7 +208,7 @@ class World:
     def __init__(self, scenario):
         self.scenario = scenario
         self.chance = random.Random(scenario.seed)
-        self.settings = Settings(**{"max_concurrency": 4} | scenario.settings)
+        self.settings = Settings(**{"max_concurrency": 4, "request_timeout": HORIZON_S + 1000} | scenario.settings)
         self.hosts = []
         self.loop_errors = []
         self.is_over = False
@@ -166,12 +223,13 @@ class World:
 
     async def play(self):
         loop = asyncio.get_running_loop()
-        self.queue = Queue(self.chance, self.scenario.upload_fault_rate)
+        self.queue = Queue(self.chance, self.scenario, self.hosts)
         for faults in self.scenario.hosts:
             self.add_host(faults)
         for event in sorted(self.scenario.events, key=lambda event: event.at_s):
             await asyncio.sleep(event.at_s - loop.time())
             self._act(event)
+        await self.queue.until(lambda: not any(host.is_paused for host in self.hosts), None)
         await self.queue.until(self._is_calm, HORIZON_S)
 
         self.unsettled = [host for host in self.hosts if not host.is_settled]
@@ -181,7 +239,7 @@ class World:
         for host in self.hosts:
             host.suffer("sigterm", None)
         await asyncio.wait([host.main for host in self.hosts], timeout=100)
-        await asyncio.sleep(1)
+        await asyncio.sleep(2)
         self.stray_tasks = [task for task in asyncio.all_tasks() if task is not asyncio.current_task()]
 
     def _act(self, event):
@@ -195,18 +253,20 @@ class World:
             self.hosts[event.host].suffer(event.what, event.detail)
 
     def _is_calm(self):
-        hosts_are_idle = all(host.is_settled and not host.api.held for host in self.hosts)
+        hosts_are_idle = all(
+            host.is_settled and not (host.api.held or host.api.has_jobs_on_their_way) for host in self.hosts
+        )
         return hosts_are_idle and all(job.has_ended for job in self.jobs)
 
 
 def _usage_of(pid):
     """Every engine computes, and a slow start also reads."""
     now_s = time.monotonic()
-    return stall.Counters(cpu_s=now_s, read_bytes=int(10**8 * now_s) * _current_host.get().is_reading)
+    return stall.Counters(cpu_s=now_s, read_bytes=int(10**8 * now_s) * current_host.get().is_reading)
 
 
 def _diagnose_death(*arguments):
-    _current_host.get().meet_bug("autopsy")
+    current_host.get().meet_bug("autopsy")
     return diagnose_death(*arguments)
 
 
@@ -236,7 +296,8 @@ def play(scenario):
         return prepared()
 
     edges = [
-        (time, "monotonic", loop.time),
+        (time, "monotonic", loop.real_time),
+        (asyncio.Handle, "_run", run_unless_paused),
         (preflight, "prepare", download),
         (launcher, "read_deployment", lambda *arguments: prepared().deployment),
         (launcher, "probe", lambda *arguments: prepared().case.hardware),

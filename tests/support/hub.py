@@ -20,6 +20,7 @@ class Repo:
     gated: bool = False
     private: bool = False
     revisions: tuple = ("main", COMMIT)
+    commit: str = COMMIT  # of its branches
     quantizes: str | None = None  # the repo that it names as its base
 
 
@@ -29,6 +30,7 @@ class Hub:
     def __init__(self):
         self.url = None
         self.repos = {}
+        self.moved = {}  # the new name of a repo, by its old
         self.requests = []
         self.sent = []  # file, first byte, end
         self.statuses = []  # answers for the next requests
@@ -49,6 +51,9 @@ class Hub:
             return web.Response(status=self.statuses.pop(0))
         if (wait_s := self.limited_until_s - time.monotonic()) > 0:
             return web.Response(status=429, headers={"RateLimit": f'"api";r=0;t={math.ceil(wait_s)}'})
+        for old, new in self.moved.items():
+            if old in request.path:
+                return web.Response(status=307, headers={"Location": request.path_qs.replace(old, new)})
         if request.path.startswith("/xet/"):
             return self._through_xet(request)
         if request.path == "/api/models" and self.searches:
@@ -66,14 +71,14 @@ class Hub:
         sizes = {name: len(content) for name, content in repo.files.items()} | repo.sizes
         if listing:
             siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
-            return web.json_response({"id": repo_id, "sha": COMMIT, "siblings": siblings})
+            return web.json_response({"id": repo_id, "sha": repo.commit, "siblings": siblings})
         if repo.gated and not allowed:
             return refusal(403 if offered else 401, "GatedRepo")
         if match[3] in repo.withheld:
             return web.Response(status=404)
         if match[3] not in repo.files:
             return refusal(404, "EntryNotFound")
-        return await self._send(request, match[3], repo.files[match[3]])
+        return await self._send(request, match[3], repo.files[match[3]], repo.commit)
 
     def _through_xet(self, request):
         """A file is one xorb of uncompressed chunks, and both go by its SHA-256."""
@@ -103,10 +108,10 @@ class Hub:
         term = {"hash": digest, "unpacked_length": len(content), "range": span}
         return web.json_response({"offset_into_first_range": 0, "terms": [term], "fetch_info": {digest: [place]}})
 
-    async def _send(self, request, name, content):
+    async def _send(self, request, name, content, commit):
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", "bytes=0-"))
         first, end = int(span[1]), min(len(content), int(span[2] or len(content)) + 1)
-        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": commit}
         if self.xet and name.endswith(".safetensors"):
             headers |= {"X-Xet-Hash": headers["ETag"].strip('"'), "X-Xet-Refresh-Route": f"{self.url}/xet/token"}
         response = web.StreamResponse(status=206 if "Range" in request.headers else 200, headers=headers)

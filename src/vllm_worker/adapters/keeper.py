@@ -4,7 +4,6 @@ import asyncio
 import errno
 import itertools
 import shutil
-import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 import aiohttp
 import orjson
 
+from vllm_worker import clock
 from vllm_worker.adapters.store import AdapterStore, as_the_requests, size_bytes, unusable, version_of
 from vllm_worker.engine.client import broken_off, no_answer
 from vllm_worker.engine.diagnosis.wording import one_line
@@ -111,17 +111,17 @@ class Adapters:
 
     def _is_missing(self, name: str) -> bool:
         at_s, failure = self._missing.get(name, (-_REMEMBER_MISSING_S, None))
-        is_recent = time.monotonic() - at_s < _REMEMBER_MISSING_S
+        is_recent = clock.now_s() - at_s < _REMEMBER_MISSING_S
         if is_recent and failure:
             raise replace(failure)
         return is_recent
 
     def _note_missing(self, name: str, refusal: Failure | None) -> None:
         recent = list(self._missing.items())[-_MAX_MISSING:]
-        self._missing = dict(recent) | {name: (time.monotonic(), refusal)}
+        self._missing = dict(recent) | {name: (clock.now_s(), refusal)}
 
     def _new(self, name: str) -> Adapter:
-        return Adapter(name, self._folder / str(next(self._numbers)), looked_s=time.monotonic())
+        return Adapter(name, self._folder / str(next(self._numbers)), looked_s=clock.now_s())
 
     def _begin(self, name: str, store: AdapterStore) -> Adapter:
         adapter = self._new(name)
@@ -162,14 +162,14 @@ class Adapters:
         adapter = self._known.get(name)
         if adapter is None or not adapter.is_fetched.is_set():
             return
-        is_due = time.monotonic() - adapter.looked_s >= store.deployment.settings.lora_recheck_interval
+        is_due = clock.now_s() - adapter.looked_s >= store.deployment.settings.lora_recheck_interval
         is_under_way = adapter.is_looked_at is not None and not adapter.is_looked_at.is_set()
         if is_due and not is_under_way:
-            adapter.looked_s = time.monotonic()
+            adapter.looked_s = clock.now_s()
             adapter.is_looked_at = asyncio.Event()
             self._tasks.spawn(self._look_again(adapter, store, adapter.is_looked_at))
         if adapter.is_looked_at and not adapter.is_looked_at.is_set():
-            await is_set_within(adapter.is_looked_at, adapter.looked_s + _MAX_LOOK_S - time.monotonic())
+            await is_set_within(adapter.is_looked_at, adapter.looked_s + _MAX_LOOK_S - clock.now_s())
 
     async def _look_again(self, adapter: Adapter, store: AdapterStore, is_done: asyncio.Event) -> None:
         """The copy serves until a new version has arrived whole, or the source plainly has the adapter no more."""

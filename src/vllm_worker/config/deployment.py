@@ -18,7 +18,16 @@ from vllm_worker.config.references import NamedAdapter, Reference, parse_adapter
 from vllm_worker.config.schema import Schema, shipped_schema
 from vllm_worker.config.settings import VARIABLES, Settings, bad_value, read_settings
 from vllm_worker.config.template import find_template, is_path, read_chat_template
-from vllm_worker.config.values import closest, parse_choice, parse_keys, parse_list, tidy, unquote, variable_name
+from vllm_worker.config.values import (
+    closest,
+    parse_choice,
+    parse_keys,
+    parse_list,
+    parse_object,
+    tidy,
+    unquote,
+    variable_name,
+)
 from vllm_worker.failures import Problem, invalid_config, quoted, since_0_5
 
 T = TypeVar("T")
@@ -276,9 +285,11 @@ class _Reader:
         for flag_name, key in _SPECULATIVE_SHORTHANDS.items():
             if flag_name in options:
                 options["speculative_config"] = options.get("speculative_config", {}) | {key: options.pop(flag_name)}
+        for_the_template = self.parse("DEFAULT_CHAT_TEMPLATE_KWARGS", parse_object) or {}
         if not settings.enable_thinking:  # templates have one name or the other for it
-            switches = {"enable_thinking": False, "thinking": False}
-            options["default_chat_template_kwargs"] = switches | options.get("default_chat_template_kwargs", {})
+            for_the_template = {"enable_thinking": False, "thinking": False} | for_the_template
+        if for_the_template:
+            options["default_chat_template_kwargs"] = for_the_template
         if settings.custom_chat_template:
             options |= self._chat_template(settings.custom_chat_template)
         return options

@@ -10,6 +10,7 @@ from vllm_worker.config.schema import Schema
 from vllm_worker.engine.client import Client
 from vllm_worker.engine.engine_process import EngineProcess
 from vllm_worker.engine.protocol import Facts
+from vllm_worker.engine.stall import Limits
 from vllm_worker.engine.trial import Trial, trial_for
 from vllm_worker.failures import Failure, Problem
 from vllm_worker.model.parts import Metadata
@@ -57,11 +58,16 @@ class Engine:
         return trial_for(self.facts, self.deployment.served_names[0])
 
     async def watch(self, has_work: Callable[[], bool]) -> None:
-        timeout_s = self.deployment.settings.engine_stall_timeout
-        await self.process.watch(has_work, timeout_s, on_cpu=self.schema.device == "cpu", trial=self.trial)
+        await self.process.watch(
+            has_work, serving_limits(self.deployment), on_cpu=self.schema.device == "cpu", trial=self.trial
+        )
 
     async def is_down(self) -> bool:
         return await self.process.is_down()
 
     async def autopsy(self, requests: Sequence[Any] | None = None) -> Failure:
         return await self.process.autopsy(requests)
+
+
+def serving_limits(deployment: Deployment) -> Limits:
+    return Limits.of(deployment.settings.engine_stall_timeout, is_stated="ENGINE_STALL_TIMEOUT" in deployment.env)

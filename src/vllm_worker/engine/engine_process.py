@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -32,8 +33,6 @@ _TEARDOWN_S = 30
 
 
 class EngineProcess:
-    """Timeouts count ticks of this loop and not the clock, so that time in a paused container does not count."""
-
     facts: Facts
 
     def __init__(self, server: ForkServer, settings: CurrentSettings) -> None:
@@ -81,11 +80,11 @@ class EngineProcess:
         """Says whether it waits for its weights, with nothing gone wrong."""
         return self._hold_file.exists() and not (self.down.is_set() or self._listening.is_set())
 
-    async def becomes_ready(self, timeout_s: float) -> bool:
+    async def becomes_ready(self, limits: stall.Limits) -> bool:
         if self._hold_file.exists():
             self._hold_file.unlink()
             self.output.go_on()
-        return await first_of(self._is_healthy_once_listening(), self._watch_start(timeout_s)) is True
+        return await first_of(self._is_healthy_once_listening(), self._watch_start(limits)) is True
 
     async def _is_healthy_once_listening(self) -> bool:
         await self._listening.wait()
@@ -94,43 +93,44 @@ class EngineProcess:
             self.output.end_of_start()
         return is_healthy
 
-    async def _watch_start(self, timeout_s: float) -> None:
+    async def _watch_start(self, usual: stall.Limits) -> None:
         """Returns when the engine is down, or its start has stalled."""
         progress = -1
         silence = stall.Silence()
-        limit_s = timeout_s
-        while not stall.start_has_stalled(silence, limit_s, forked=self._is_forked):
+        limits = usual
+        while not stall.start_has_stalled(silence, limits, forked=self._is_forked):
             if await is_set_within(self.down, _TICK_S):
                 return
             if progress != self.output.progress:
                 progress = self.output.progress
                 silence = stall.Silence()
-                limit_s = causes.start_timeout_s(timeout_s, self.output.phase, self._settings)
-            if silence.silent_s > min(_QUIET_BEFORE_LOOKING_S, timeout_s / 4):
+                in_this_phase = partial(causes.start_timeout_s, phase=self.output.phase, now=self._settings)
+                limits = stall.Limits(in_this_phase(usual.idle_s), in_this_phase(usual.computing_s))
+            if silence.silent_s > min(_QUIET_BEFORE_LOOKING_S, usual.idle_s / 4):
                 activity = self._meter.activity_in(_TICK_S)
             else:
                 activity = stall.Activity()
                 self._meter.forget()
             silence = stall.while_starting(silence, _TICK_S, activity)
 
-        ran_out_of_time = silence.silent_s >= limit_s
+        ran_out_of_time = stall.start_is_out_of_time(silence, limits)
         phase = self.output.phase
         self._stall = causes.stalled_start(silence.silent_s, phase, self._settings, ran_out_of_time=ran_out_of_time)
 
-    async def passes(self, trial: Trial, stall_timeout_s: float, *, on_cpu: bool) -> bool:
+    async def passes(self, trial: Trial, limits: stall.Limits, *, on_cpu: bool) -> bool:
         """Returns whether it answers this request. If not, it may be down."""
-        watching = self.watch(lambda: True, stall_timeout_s, on_cpu=on_cpu)
-        out_of_patience = asyncio.sleep(stall_timeout_s * stall.PATIENCE_FACTOR)
+        watching = self.watch(lambda: True, limits, on_cpu=on_cpu)
+        out_of_patience = asyncio.sleep(limits.idle_s * stall.PATIENCE_FACTOR)
         return await first_of(self.client.answers(*trial), watching, out_of_patience) is True
 
     async def watch(
-        self, has_work: Callable[[], bool], stall_timeout_s: float, *, on_cpu: bool, trial: Trial | None = None
+        self, has_work: Callable[[], bool], limits: stall.Limits, *, on_cpu: bool, trial: Trial | None = None
     ) -> None:
         """Returns when the engine is down or hung."""
-        hang_watch = HangWatch(self.client, self._meter, stall_timeout_s, on_cpu=on_cpu)
+        hang_watch = HangWatch(self.client, self._meter, limits, on_cpu=on_cpu)
         await first_of(self.down.wait(), hang_watch.until_hung(has_work, trial))
         if not self.down.is_set():
-            self._stall = causes.hung(stall_timeout_s, self._settings, was_stopped=self._meter.saw_a_stopped_process)
+            self._stall = causes.hung(limits.idle_s, self._settings, was_stopped=self._meter.saw_a_stopped_process)
             self._go_down()
 
     async def is_down(self) -> bool:

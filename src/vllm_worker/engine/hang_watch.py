@@ -12,16 +12,14 @@ _LOOKS_PER_TIMEOUT = 8
 
 
 class HangWatch:
-    """A step shows in vLLM's counters, or in the answer to a trial. A loop that turns and admits nothing is a hang.
+    """A step shows in vLLM's counters, or in the answer to a trial. A loop that turns and admits nothing is a hang."""
 
-    It counts its looks and not the clock, which runs on while a container is paused.
-    """
-
-    def __init__(self, client: Client, meter: stall.Meter, timeout_s: float, *, on_cpu: bool) -> None:
+    def __init__(self, client: Client, meter: stall.Meter, limits: stall.Limits, *, on_cpu: bool) -> None:
         self._client = client
         self._meter = meter
-        self._timeout_s = timeout_s
-        self._interval_s = timeout_s / _LOOKS_PER_TIMEOUT
+        self._limits = limits
+        self._timeout_s = limits.idle_s
+        self._interval_s = limits.idle_s / _LOOKS_PER_TIMEOUT
         self._on_cpu = on_cpu
         self._silent_s = 0.0
         self._has_counters = True
@@ -43,7 +41,9 @@ class HangWatch:
             activity = self._meter.activity_in(self._interval_s)
             # Without counters, a full engine that computes may well be taking steps.
             trusts_computing = self._on_cpu or not self._has_counters
-            self._silent_s = stall.while_serving(self._silent_s, self._interval_s, activity, on_cpu=trusts_computing)
+            self._silent_s = stall.while_serving(
+                self._silent_s, self._interval_s, activity, self._limits, on_cpu=trusts_computing
+            )
 
     async def _read_counters(self, has_work: Callable[[], bool]) -> None:
         before: list[str] = []

@@ -11,6 +11,7 @@ from vllm_worker.units import MIB
 
 IDLE_FORK_TIMEOUT_S = 45  # a fork that deadlocked neither prints nor computes
 PATIENCE_FACTOR = 10
+COMPUTING_S = 300  # vLLM's own limit on a step. CuTe, NVRTC and the driver compile inside the engine's process.
 # The cache's usage also moves in a long prefill, before any token is counted.
 _STEP_COUNTERS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total", "vllm:kv_cache_usage_perc")
 
@@ -46,27 +47,42 @@ class Activity:
 
 
 @dataclass(frozen=True)
+class Limits:
+    idle_s: float
+    computing_s: float  # ranks that wait for each other spin, so computing cannot count as progress
+
+    @classmethod
+    def of(cls, timeout_s: float, *, is_stated: bool) -> "Limits":
+        return cls(timeout_s, timeout_s if is_stated else max(timeout_s, COMPUTING_S))
+
+
+@dataclass(frozen=True)
 class Silence:
     silent_s: float = 0
     idle_s: float = 0
 
 
 def while_starting(silence: Silence, seconds: float, activity: Activity) -> Silence:
-    """Reading and compiling are progress. The engine's own computing is not: ranks that wait for each other spin."""
+    """Reading and a helper's compiling are progress."""
     if activity.reads or activity.compiles:
         return Silence()
     is_busy = activity.computes or activity.waits_for_disk
     return Silence(silence.silent_s + seconds, 0 if is_busy else silence.idle_s + seconds)
 
 
-def start_has_stalled(silence: Silence, timeout_s: float, *, forked: bool) -> bool:
-    return silence.silent_s >= timeout_s or (forked and silence.idle_s >= IDLE_FORK_TIMEOUT_S)
+def start_is_out_of_time(silence: Silence, limits: Limits) -> bool:
+    return silence.silent_s >= limits.computing_s or silence.idle_s >= limits.idle_s
 
 
-def while_serving(silent_s: float, seconds: float, activity: Activity, *, on_cpu: bool) -> float:
-    """One step can rightly take minutes: a long prefill on a CPU, or a kernel that a helper compiles."""
-    is_working = activity.compiles or (on_cpu and activity.computes)
-    return silent_s + (seconds / PATIENCE_FACTOR if is_working else seconds)
+def start_has_stalled(silence: Silence, limits: Limits, *, forked: bool) -> bool:
+    return start_is_out_of_time(silence, limits) or (forked and silence.idle_s >= IDLE_FORK_TIMEOUT_S)
+
+
+def while_serving(silent_s: float, seconds: float, activity: Activity, limits: Limits, *, on_cpu: bool) -> float:
+    """One step can rightly take minutes: a long prefill on a CPU, or a kernel that is compiled. It counts for less."""
+    if activity.compiles or (on_cpu and activity.computes):
+        return silent_s + seconds / PATIENCE_FACTOR
+    return silent_s + seconds * (limits.idle_s / limits.computing_s if activity.computes else 1)
 
 
 def step_counters(metrics: str) -> list[str]:

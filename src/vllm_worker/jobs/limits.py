@@ -18,6 +18,7 @@ _LISTS_IN_ALL = 8  # a request may hold this many lists of the greatest length
 # Compiling a schema grows with the square of an object's properties, and with each repeat that it must make.
 _NODES_PER_PROPERTY = 100
 _NODES_PER_REPEAT = 10
+_USUAL_MOST_BYTES = Settings.model_fields["max_request_bytes"].default
 _BYTES_PER_BRACKET = 32
 _BYTES_PER_COMMA = 8
 _CHARACTERS_PER_TOKEN = 8  # twice the usual
@@ -34,9 +35,12 @@ _IS_A_NUMBER = re.compile(r"temperature|top_p|min_p|\w+_penalty")
 
 def check_raw(content: bytes, most_bytes: int = 0) -> None:
     """Checks a body before it is parsed, as parsing blocks everything else."""
-    most_bytes = max(most_bytes, Settings.model_fields["max_request_bytes"].default)
-    brackets = content.count(b"{") + content.count(b"[")
-    if brackets > most_bytes // _BYTES_PER_BRACKET or content.count(b",") > most_bytes // _BYTES_PER_COMMA:
+    check_parts(content.count(b"{") + content.count(b"["), content.count(b","), most_bytes)
+
+
+def check_parts(brackets: int, commas: int, most_bytes: int) -> None:
+    most_bytes = max(most_bytes, _USUAL_MOST_BYTES)
+    if brackets > most_bytes // _BYTES_PER_BRACKET or commas > most_bytes // _BYTES_PER_COMMA:
         raise _past_a_limit("The request has too many parts.", "MAX_REQUEST_BYTES")
 
 

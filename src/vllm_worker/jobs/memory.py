@@ -25,8 +25,8 @@ class RequestMemory:
         self._has_shrunk = asyncio.Event()
 
     @property
-    def is_full(self) -> bool:
-        return self._held_bytes >= self._max_bytes
+    def free_bytes(self) -> float:
+        return self._max_bytes - self._held_bytes
 
     @contextmanager
     def share(self) -> Iterator["Share"]:

@@ -13,8 +13,8 @@ from vllm_worker.failures import Code, Failure
 from vllm_worker.jobs import routes
 from vllm_worker.jobs.calls import Body, Call
 from vllm_worker.jobs.limits import batch_length, choice_count
-from vllm_worker.jobs.merging import Merger
 from vllm_worker.jobs.sse import Event
+from vllm_worker.jobs.stream_copy import StreamCopy
 
 
 def with_old_keys(result: Body, warnings: tuple[str, ...]) -> Body:
@@ -104,18 +104,14 @@ class JobOutput:
             routes.CHAT,
             routes.COMPLETIONS,
         )
-        self._whole = Merger()
-        self._whole_bytes = 0
+        self._copy = StreamCopy(settings.max_result_bytes)
         self._plain: PlainStream | None = None
 
     def chunks(self, events: list[Event]) -> list[bytes]:
         if self._as_objects:
             self._plain = self._plain or self._new_plain_stream()
         bodies = list(self._bodies(events))
-        for event in events:  # only now, as merging changes them
-            joined_chars = self._whole.add(event)
-            self._whole_bytes += len(event.encode()) if joined_chars is None else joined_chars
-        self._check_size(self._whole_bytes)
+        self._copy.add(events)  # only now, as it changes them
         return bodies
 
     def error_chunk(self, failure: Failure) -> bytes:
@@ -128,17 +124,33 @@ class JobOutput:
         return body if len(body) <= MAX_CHUNK_BYTES else None
 
     def result(self, reply: Any, worker: dict[str, Any] | None = None) -> bytes:
-        if self._call.stream:
-            item = self._item(self._whole.events, self._new_plain_stream() if self._as_objects else None)
-        else:
-            item = self._reply_item(reply)
+        if not self._call.stream:
+            body = self._result_of(self._reply_item(reply), worker)
+            self._check_size(len(body))
+            return body
+        body = self._result_of(self._copied_stream(), worker)
+        for _ in range(2):  # escaping makes it larger than its events
+            if len(body) > self._max_result_bytes:
+                self._copy.shorten()
+                body = self._result_of(self._copied_stream(), worker)
+        return body
+
+    def result_without_the_copy(self, worker: dict[str, Any]) -> bytes:
+        self._copy.keep_only_the_end()
+        return self._result_of(self._copied_stream(), worker)
+
+    def _copied_stream(self) -> Any:
+        events = self._copy.events
+        if self._copy.warning:
+            events = [Event({"choices": [], "warnings": [self._copy.warning]}), *events]
+        return self._item(events, self._new_plain_stream() if self._as_objects else None)
+
+    def _result_of(self, item: Any, worker: dict[str, Any] | None) -> bytes:
         if isinstance(item, dict) and self._call.plain and worker is not None:
             item["worker"] = worker
         if isinstance(item, dict) and self._call.metadata is not None:
             item["metadata"] = self._call.metadata
-        body = _body([item])
-        self._check_size(len(body))
-        return body
+        return _body([item])
 
     def _reply_item(self, reply: Any) -> Any:
         return with_old_keys(reply, self._call.warnings) if self._call.plain else reply

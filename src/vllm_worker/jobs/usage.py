@@ -1,16 +1,16 @@
 """What a job has used: its time and its tokens."""
 
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm_worker import clock
 from vllm_worker.engine.protocol import Used
 from vllm_worker.jobs import replies
 
 
 @dataclass
 class Usage:
-    began_s: float = field(default_factory=lambda: time.monotonic())
+    began_s: float = field(default_factory=clock.now_s)
     admitted_s: float | None = None
     first_token_s: float | None = None
     tokens: int = 0
@@ -20,10 +20,10 @@ class Usage:
     finish_reason: str | None = None
 
     def note_admitted(self) -> None:
-        self.admitted_s = self.admitted_s or time.monotonic()
+        self.admitted_s = self.admitted_s or clock.now_s()
 
     def note_first_token(self) -> None:
-        self.first_token_s = time.monotonic()
+        self.first_token_s = clock.now_s()
 
     def note_report(self, used: Used) -> None:
         self.prompt_tokens = used.prompt_tokens
@@ -60,7 +60,7 @@ class Usage:
         }
 
     def milliseconds(self) -> dict[str, int]:
-        now_s = time.monotonic()
+        now_s = clock.now_s()
         admitted_s = self.admitted_s or now_s
         spans_s = {"wait_ms": admitted_s - self.began_s, "total_ms": now_s - self.began_s}
         if self.first_token_s:

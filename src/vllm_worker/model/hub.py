@@ -188,6 +188,11 @@ def quantized_copies(repo_id: str, token: str | None) -> list[str]:
         return []
 
 
+def forget_connections() -> None:
+    """Later requests get a new client. The library's own `close_session` would cut off a download that is well."""
+    utils._http._GLOBAL_CLIENT = None
+
+
 def public_url(repo_id: str) -> str:
     """Returns its page on the Hub itself, whatever mirror this machine uses."""
     return f"{constants.HUGGINGFACE_CO_URL_HOME}{repo_id}"

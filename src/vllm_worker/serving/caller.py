@@ -1,13 +1,13 @@
 """The way back to one caller in HTTP mode, and the headers that pass between it and vLLM's app."""
 
 import asyncio
-import time
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from aiohttp import web
 from starlette.middleware.cors import CORSMiddleware
 
+from vllm_worker import clock
 from vllm_worker.config.front_end import FrontEnd
 from vllm_worker.engine import protocol
 from vllm_worker.jobs.calls import Headers
@@ -66,7 +66,7 @@ class Caller:
         self._request = request
         self._stall_s = stall_s
         self._writing = asyncio.Lock()
-        self._last_write_s = time.monotonic()
+        self._last_write_s = clock.now_s()
 
     async def send_events(self, events: list[Event]) -> None:
         """The headers go with the first, so that a failure before it has its true status."""
@@ -84,8 +84,8 @@ class Caller:
     async def keep_alive(self, interval_s: float) -> None:
         """Sends a comment whenever the stream has been silent for that long, also while it waits for an engine."""
         while True:
-            await asyncio.sleep(self._last_write_s + interval_s - time.monotonic())
-            if time.monotonic() >= self._last_write_s + interval_s:
+            await asyncio.sleep(self._last_write_s + interval_s - clock.now_s())
+            if clock.now_s() >= self._last_write_s + interval_s:
                 await self.send(_KEEP_ALIVE, event_stream())
 
     async def send(self, content: bytes, unless_begun: web.StreamResponse) -> None:
@@ -100,7 +100,7 @@ class Caller:
             except (ConnectionError, TimeoutError):
                 self.hang_up()
                 raise asyncio.CancelledError from None
-            self._last_write_s = time.monotonic()
+            self._last_write_s = clock.now_s()
 
     async def end(self) -> web.StreamResponse:
         assert self.response is not None

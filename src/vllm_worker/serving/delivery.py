@@ -24,8 +24,7 @@ from vllm_worker.tasks import Tasks
 
 Post = Callable[[str, bytes], Awaitable[None]]
 
-_TICK_S = 0.1
-_TICKS_OF_A_BRIEF_WAIT = 20
+_BRIEF_WAIT_S = 2
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,13 @@ class Place:
     free: Callable[[], None] = lambda: None  # only uploads remain
 
 
+@dataclass(frozen=True)
+class End:
+    body: bytes
+    is_a_failure: bool = False
+    shortened: Callable[[], bytes] | None = None  # for a stream, should RunPod refuse its copy
+
+
 async def work_on(
     job_id: str,
     job_input: Any,
@@ -44,10 +50,12 @@ async def work_on(
     post_chunk: Post,
     place: Place | None = None,
     refusal: Failure | None = None,
-) -> bytes:
-    """Streams the job's chunks, and returns the body that ends it. With a refusal, the job is not run."""
+) -> End:
+    """Streams the job's chunks, and returns its end. With a refusal, the job is not run."""
     place = place or Place()
     try:
+        if isinstance(job_input, Failure):
+            raise job_input
         call = read_job(job_input, worker.front_end)
     except Exception as error:
         failure = refusal or worker.supervisor.failure or as_failure(error)  # a broken start is the more useful news
@@ -78,15 +86,17 @@ async def work_on(
     return _failed(failure)
 
 
-async def _result_of(job: Job, output: JobOutput, worker: Worker, post_chunk: Post) -> bytes:
+async def _result_of(job: Job, output: JobOutput, worker: Worker, post_chunk: Post) -> End:
     if job.call.route == routes.METRICS:
-        return output.result(await Metrics(worker, lambda: worker.runner.in_flight).with_vllms())
+        return End(output.result(await Metrics(worker, lambda: worker.runner.in_flight).with_vllms()))
     reply = await worker.runner.answer(job)
     result = output.result(reply, job.worker_report())
-    chunk = None if job.call.stream else output.reply_chunk(reply)
+    if job.call.stream:
+        return End(result, shortened=partial(output.result_without_the_copy, job.worker_report()))
+    chunk = output.reply_chunk(reply)
     if chunk:
         await _try_chunk(job.id, chunk, post_chunk, worker.tasks)
-    return result
+    return End(result)
 
 
 async def _send_chunks(job_id: str, output: JobOutput, post_chunk: Post, events: list[Event]) -> None:
@@ -106,22 +116,26 @@ async def _try_chunk(job_id: str, body: bytes, post_chunk: Post, tasks: Tasks) -
             await upload(lambda: post_chunk(job_id, body), CHUNK_PAUSES_S, may_repeat=False)
 
     sending = tasks.spawn(send())
-    for _ in range(_TICKS_OF_A_BRIEF_WAIT):  # the clock runs on while a container is paused, and ticks do not
-        if not sending.done():
-            await asyncio.wait([sending], timeout=_TICK_S)
+    await asyncio.wait([sending], timeout=_BRIEF_WAIT_S)
 
 
-async def finish(job_id: str, body: bytes, post_result: Post) -> None:
+async def finish(job_id: str, end: End, post_result: Post) -> None:
     try:
-        await upload(lambda: post_result(job_id, body), RESULT_PAUSES_S, may_repeat=True)
+        await upload(lambda: post_result(job_id, end.body), RESULT_PAUSES_S, may_repeat=True)
     except UploadError as error:
         log.error("job %r: its end could not be uploaded (%s).", job_id[:64], error.reason)
-        if error.status in (400, 413) and body.startswith(b'{"output"'):
-            message = f"RunPod refused the result of {len(body):,} bytes ({error.reason})."
-            is_large = error.status == 413 or len(body) > MAX_CHUNK_BYTES  # the least of RunPod's limits
-            failure = result_too_large(message) if is_large else Failure(Code.INTERNAL_ERROR, message, "Retry.")
-            await finish(job_id, _failed(failure), post_result)
+        if error.status in (400, 413) and not end.is_a_failure:
+            await finish(job_id, _in_place_of(end, error), post_result)
 
 
-def _failed(failure: Failure) -> bytes:
-    return orjson.dumps({"error": failure.to_json()})  # a string: RunPod drops an error that is an object
+def _in_place_of(refused: End, error: UploadError) -> End:
+    if refused.shortened:
+        return End(refused.shortened())
+    message = f"RunPod refused the result of {len(refused.body):,} bytes ({error.reason})."
+    is_large = error.status == 413 or len(refused.body) > MAX_CHUNK_BYTES  # the least of RunPod's limits
+    return _failed(result_too_large(message) if is_large else Failure(Code.INTERNAL_ERROR, message, "Retry."))
+
+
+def _failed(failure: Failure) -> End:
+    body = orjson.dumps({"error": failure.to_json()})  # a string: RunPod drops an error that is an object
+    return End(body, is_a_failure=True)

@@ -1,7 +1,6 @@
 """Plain HTTP, for load-balancing endpoints and Pods."""
 
 import asyncio
-import time
 import uuid
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,6 +8,7 @@ from functools import partial
 
 from aiohttp import web
 
+from vllm_worker import clock
 from vllm_worker.failures import Code, Failure
 from vllm_worker.jobs import routes
 from vllm_worker.jobs.calls import Call, Headers, Opened, printable, read_request
@@ -146,12 +146,12 @@ class HttpServer:
 
     async def _read_body(self, request: web.Request, memory: Share) -> bytes:
         stall_s = self._settings.client_stall_timeout
-        until_s = time.monotonic() + self._settings.request_timeout
+        until_s = clock.now_s() + self._settings.request_timeout
         chunks: list[bytes] = []
         try:
             while max(request.content_length or 0, memory.size_bytes) <= self._settings.max_request_bytes:
                 # wait_for would lose a disconnect that comes with the last byte.
-                async with asyncio.timeout(min(stall_s, until_s - time.monotonic())):
+                async with asyncio.timeout(min(stall_s, until_s - clock.now_s())):
                     chunk = await request.content.readany()
                 if not chunk:
                     return b"".join(chunks)

@@ -28,7 +28,7 @@ async def run_one_job(job_input: Any, worker: Worker) -> int:
         if worker.supervisor.failure is None:
             worker.runner.stop()
 
-    outcome = json.loads(await with_helper(work_on("test", job_input, worker, discard_chunk), stop_on_signal))
-    failed = "error" in outcome
-    print(json.dumps({"status": "FAILED" if failed else "COMPLETED"} | outcome, indent=2, ensure_ascii=False))
-    return int(failed)
+    end = await with_helper(work_on("test", job_input, worker, discard_chunk), stop_on_signal)
+    status = "FAILED" if end.is_a_failure else "COMPLETED"
+    print(json.dumps({"status": status} | json.loads(end.body), indent=2, ensure_ascii=False))
+    return int(end.is_a_failure)

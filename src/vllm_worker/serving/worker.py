@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import uvloop
 
 from vllm_worker import logs
+from vllm_worker.clock import Clock, RunningTime
 from vllm_worker.config.access import why_closed
 from vllm_worker.config.deployment import all_variables
 from vllm_worker.config.front_end import read_front_end
@@ -36,7 +37,14 @@ T = TypeVar("T")
 
 
 class Worker:
-    def __init__(self, supervisor: Supervisor, settings: Settings, variables: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        settings: Settings,
+        variables: Mapping[str, str] | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        self.clock = clock or Clock()
         self.settings = settings
         self.front_end = read_front_end(variables or {})
         self.closed = why_closed(settings, variables or {})
@@ -59,6 +67,7 @@ class Worker:
         `serve` returns once `ending` is set and its jobs have ended, perhaps with an exit code.
         """
         self.tasks.spawn(self.supervisor.run())
+        self.tasks.spawn(self._after_each_pause())
         serving = self.tasks.spawn(serve(self))
         await asyncio.wait([serving])
         if not self._has_drained:  # `serve` has failed, and left its jobs behind
@@ -69,6 +78,16 @@ class Worker:
         if self._has_failed or self.supervisor.state in (State.STOPPED, State.STANDING_BACK):
             return 1
         return serving.result() or 0
+
+    async def _after_each_pause(self) -> None:
+        wakings = 0
+        while True:
+            await self.clock.until_woken(wakings)
+            wakings = self.clock.wakings
+            hub = sys.modules.get("vllm_worker.model.hub")  # if it has been used
+            if hub and hasattr(hub, "forget_connections"):  # another thread may still be importing it
+                hub.forget_connections()
+            self.changed.set()
 
     def begin_job(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         task = self.tasks.spawn(work)
@@ -115,13 +134,23 @@ class Worker:
             log.warning("That is more than the %d typical requests that the engine holds; the rest will wait.", held)
 
 
+class _Loop(RunningTime, uvloop.Loop):  # type: ignore[misc]  # uvloop's own stubs differ from asyncio's
+    set_alarm = uvloop.Loop.call_later
+
+    def __init__(self) -> None:
+        self.clock = Clock()
+        super().__init__()
+
+
 def run_worker(head_start: Spawner, serve: Serve) -> NoReturn:
     """Runs the main task as this process, and exits."""
 
     async def main() -> NoReturn:
         exit_code = 1
         try:
-            exit_code = await _worker_of_this_process(head_start).run(serve)
+            worker = _worker_of_this_process(head_start, loop.clock)
+            worker.tasks.spawn(loop.clock.tick())
+            exit_code = await worker.run(serve)
         except Exception as error:
             log_bug(error)
         finally:
@@ -131,7 +160,8 @@ def run_worker(head_start: Spawner, serve: Serve) -> NoReturn:
             os._exit(exit_code)  # a thread that is stuck cannot be interrupted, and a normal exit would wait for it
 
     _raise_open_files_limit()
-    uvloop.run(main())
+    loop = _Loop()
+    asyncio.Runner(loop_factory=lambda: loop).run(main())
     raise AssertionError
 
 
@@ -143,12 +173,12 @@ def _raise_open_files_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _worker_of_this_process(spawner: Spawner) -> Worker:
+def _worker_of_this_process(spawner: Spawner, clock: Clock) -> Worker:
     variables = all_variables(os.environ, spawner.schema)
     settings, _ = read_settings(variables)
     logs.use_json(settings.log_format == "json")
     supervisor = Supervisor(Launcher(spawner, os.environ), settings, start_limit_s(variables))
-    worker = Worker(supervisor, settings, variables)
+    worker = Worker(supervisor, settings, variables, clock)
 
     def on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         was_raised_by_a_callback = "handle" in context and "exception" in context

@@ -18,7 +18,6 @@ _DOES_NOT_FIT = (Code.MODEL_DOES_NOT_FIT, Code.CONTEXT_DOES_NOT_FIT)
 _LACK_OF_MEMORY = (Code.GPU_OUT_OF_MEMORY, Code.HOST_OUT_OF_MEMORY, *_DOES_NOT_FIT)
 _UNRELATED_TO_OPTIONS = (
     Code.GPU_UNAVAILABLE,
-    Code.DISK_FULL,
     Code.DOWNLOAD_FAILED,
     Code.MODEL_GATED,
     Code.MODEL_NOT_FOUND,
@@ -38,6 +37,8 @@ def after_failed_starts(
     failed: Sequence[FailedStart], chosen: Collection[str], *, may_guess: bool = True
 ) -> Precautions | None:
     """Returns None when nothing is left to try. `chosen` names the worker's own choices that a start can do without."""
+    if failed[-1].failure.code == Code.DISK_FULL:  # no change helps, and the supervisor has waited for it to pass
+        return None
     kills = [start for start in failed if _came_from_outside(start.failure)]
     if kills and kills[0] is failed[-1]:  # one kill says nothing about what was being tried
         return failed[-1].precautions
@@ -71,7 +72,7 @@ def after_death(precautions: Precautions, failure: Failure) -> Precautions:
         return replace(precautions, rung=min(LAST_RUNG, precautions.rung + 1))
     if failure.code == Code.HOST_OUT_OF_MEMORY:
         return replace(precautions, spare_ram=True)
-    if failure.cause.feature:
+    if failure.cause.feature and failure.code != Code.DISK_FULL:
         return precautions.without_feature(failure.cause.feature)
     if failure.code != Code.ENGINE_DEAD:  # a fault or a hang may have passed, and their cures would cost speed for good
         return precautions

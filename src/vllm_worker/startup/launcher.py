@@ -11,7 +11,7 @@ from functools import partial
 from vllm_worker.config.deployment import Deployment, read_deployment
 from vllm_worker.config.flags import as_variables
 from vllm_worker.config.schema import Schema
-from vllm_worker.engine.engine import Engine
+from vllm_worker.engine.engine import Engine, serving_limits
 from vllm_worker.engine.engine_process import EngineProcess
 from vllm_worker.engine.protocol import Facts
 from vllm_worker.engine.spawner import Spawner
@@ -24,7 +24,7 @@ from vllm_worker.startup.attempt import Attempt, plan_attempt
 from vllm_worker.startup.compile_cache import CompileCache, cache_for
 from vllm_worker.startup.precautions import FEATURES_CHOICE, Precautions
 from vllm_worker.startup.prepared import Prepared
-from vllm_worker.startup.time_limit import silence_limit_s
+from vllm_worker.startup.time_limit import starting_limits
 from vllm_worker.startup.volume import Volume, VolumeError
 from vllm_worker.tasks import cleaning_up, first_of, in_own_thread
 from vllm_worker.units import GIB
@@ -185,14 +185,14 @@ class Launcher:
     async def _wait_until_it_works(self, process: EngineProcess) -> bool:
         """Returns whether it has passed a trial. Raises Failure."""
         deployment = self._prepared.deployment
-        if not await process.becomes_ready(silence_limit_s(deployment)):
+        if not await process.becomes_ready(starting_limits(deployment)):
             raise await process.autopsy()
 
         passed_trial = False
         if self._first:  # without a trial, an engine that every request kills would get each job blamed in turn
             trial = trial_for(process.facts, deployment.served_names[0])
             on_cpu = self._prepared.case.schema.device == "cpu"
-            passed_trial = await process.passes(trial, deployment.settings.engine_stall_timeout, on_cpu=on_cpu)
+            passed_trial = await process.passes(trial, serving_limits(deployment), on_cpu=on_cpu)
         if await process.is_down():
             raise await process.autopsy()
         return passed_trial

@@ -2,12 +2,12 @@
 
 import asyncio
 import hashlib
-import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import orjson
 
+from vllm_worker import clock
 from vllm_worker.failures import Failure
 from vllm_worker.supervision import blame
 from vllm_worker.supervision.gate import Ticket
@@ -38,7 +38,7 @@ class Culprits:
         """Raises Failure for a request that is accused or proved. One that is accused first waits for its verdict."""
         if not self._by_digest or request is None:
             return
-        now_s = time.monotonic()
+        now_s = clock.now_s()
         self._by_digest = {digest: each for digest, each in self._by_digest.items() if each.until_s > now_s}
         accusation = self._by_digest.get(_digest(request))
         if accusation:
@@ -68,7 +68,7 @@ class Culprits:
         for accusation in self._by_digest.values():
             if accusation.is_settled.is_set():
                 continue
-            accusation.until_s = time.monotonic()
+            accusation.until_s = clock.now_s()
             if engine_works:
                 accusation.verdict = blame.blamed(accusation.verdict, accusation.deaths)
                 accusation.until_s += REMEMBER_S

@@ -2,11 +2,11 @@
 
 import asyncio
 import itertools
-import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from vllm_worker import clock
 from vllm_worker.failures import Failure
 from vllm_worker.supervision.blame import Death
 
@@ -92,7 +92,7 @@ class Gate:
             elif self._may_enter(ticket):
                 del self._waiting[ticket]
                 self.inside.add(ticket)
-                ticket.entered_s = time.monotonic()
+                ticket.entered_s = clock.now_s()
                 ticket.saw_a_job_leave_early = False
                 admitted.set_result(None)
 

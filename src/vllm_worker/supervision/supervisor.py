@@ -5,17 +5,18 @@ docs/architecture.md has its states.
 
 import asyncio
 import math
-import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from enum import Enum
 from functools import partial
+from typing import TypeVar
 
+from vllm_worker import clock
 from vllm_worker.config.settings import Settings
 from vllm_worker.engine.engine import Engine
-from vllm_worker.failures import Code, Failure, unexpected
+from vllm_worker.failures import Code, Failure, of_a_full_disk, unexpected
 from vllm_worker.logs import log, log_bug
 from vllm_worker.startup import ladder, time_limit
 from vllm_worker.startup.ladder import FailedStart
@@ -30,6 +31,9 @@ from vllm_worker.tasks import with_helper
 
 LOOK_AGAIN_S = 60
 STAND_BACK_S = 30
+_FULL_DISK_PAUSES_S = (2, 4, 8, 16)
+
+T = TypeVar("T")
 
 
 class State(Enum):
@@ -103,7 +107,7 @@ class Supervisor:
             assert self.engine
             yield self.engine
             if ticket in self._gate.inside and ticket.request is not None:
-                self._budget.note_served(time.monotonic())
+                self._budget.note_served(clock.now_s())
                 self._culprits.note_served()
         except BaseException:
             self._gate.note_early_leave(ticket)
@@ -134,10 +138,10 @@ class Supervisor:
 
     async def _first_start(self) -> Engine:
         self._begin_a_start()
-        await self._launcher.prepare(self._precautions)
+        await _outlasting_a_full_disk(partial(self._launcher.prepare, self._precautions), is_foreseen=True)
         while True:
             try:
-                engine = await self._launcher.launch(self._precautions)
+                engine = await self._launch()
             except Failure as failure:
                 self._failed_starts.append(FailedStart(self._precautions, failure))
                 has_time = self._time_left_s > 0
@@ -166,22 +170,25 @@ class Supervisor:
         self._begin_a_start()
         while True:
             try:
-                return await self._launcher.launch(self._precautions)
+                return await self._launch()
             except Failure as failure:
                 if failure.cause.hardware or self._time_left_s <= 0:
                     raise
                 log.warning("The restart failed. %s: %s", failure.code, failure.message)
                 self._failed_starts.append(FailedStart(self._precautions, failure))
                 self._precautions = ladder.after_failed_restarts(self._failed_starts, self._launcher.choices)
-                self._spend_a_restart(Death(failure, time.monotonic()))
+                self._spend_a_restart(Death(failure, clock.now_s()))
+
+    async def _launch(self) -> Engine:
+        return await _outlasting_a_full_disk(partial(self._launcher.launch, self._precautions))
 
     def _begin_a_start(self) -> None:
         self._failed_starts = []
-        self._deadline_s = time.monotonic() + time_limit.usable_s(self._start_limit_s)
+        self._deadline_s = clock.now_s() + time_limit.usable_s(self._start_limit_s)
 
     @property
     def _time_left_s(self) -> float:
-        return max(0, self._deadline_s - time.monotonic())
+        return max(0, self._deadline_s - clock.now_s())
 
     async def _serve(self, engine: Engine) -> None:
         """Returns when the engine is gone, and its jobs know why. Raises Failure if there is to be no other."""
@@ -193,7 +200,7 @@ class Supervisor:
         watching = engine.watch(lambda: bool(self._gate.inside))
         await with_helper(watching, partial(self._try_the_suspects, engine, head_start))
 
-        died_s = time.monotonic()
+        died_s = clock.now_s()
         victims = sorted(self._gate.close(), key=lambda ticket: ticket.number)
         self._enter(State.STARTING)
         failure = await engine.autopsy([ticket.request for ticket in victims])
@@ -276,3 +283,20 @@ class Supervisor:
     def _enter(self, state: State) -> None:
         self.state = state
         self.on_change()
+
+
+async def _outlasting_a_full_disk(attempt: Callable[[], Awaitable[T]], *, is_foreseen: bool = False) -> T:
+    """It says nothing about what was tried, so the same is tried again. The checks foresee a model that has no room."""
+    pauses_s = list(_FULL_DISK_PAUSES_S)
+    while True:
+        try:
+            return await attempt()
+        except Failure as failure:
+            if failure.code != Code.DISK_FULL or is_foreseen or not pauses_s:
+                raise
+        except OSError as error:
+            full = of_a_full_disk(error)
+            if full is None or not pauses_s:
+                raise full or error from None
+        log.warning("The disk is full. The start is tried again in %d s.", pauses_s[0])
+        await asyncio.sleep(pauses_s.pop(0))

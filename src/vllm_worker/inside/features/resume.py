@@ -13,6 +13,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ _CREATE_GRAMMAR = Hook(_GRAMMARS, "_create_grammar", ("request",))
 _ADVANCE_GRAMMAR = Hook(_GRAMMARS, "accept_tokens", ("request", "new_token_ids"))
 # These tell the prompt's tokens from the reply's, so the tokens so far cannot stand in the prompt.
 _NEEDS_HISTORY = ("presence_penalty", "frequency_penalty", "bad_words", "thinking_token_budget", "repetition_detection")
+_CACHE_COUNTS = ("num_cached_tokens", "num_cache_creation_tokens")
 _NO_ANSWER = ("abort", "error")
 _MOST_TOKENS_OF_A_CHARACTER = 4
 
@@ -43,6 +45,8 @@ class Entry(NamedTuple):
     token_ids: list[int]
     finish_reason: str | None
     stop_reason: int | str | None
+    token_lengths: list[int]  # with logprobs, from which the app counts text_offset
+    cache_counts: list[int | None]  # only in a call's first entry
 
 
 @dataclass
@@ -53,9 +57,16 @@ class Tape:
     new: list[Entry] = field(default_factory=list)
     flags: set[str] = field(default_factory=set)
 
-    def note(self, call: int, choice: Any) -> None:
-        if choice.finish_reason not in _NO_ANSWER:
-            self.new.append(Entry(call, choice.index, list(choice.token_ids), choice.finish_reason, choice.stop_reason))
+    def note(self, call: int, choice: Any, cache_counts: list[int | None]) -> None:
+        if choice.finish_reason in _NO_ANSWER:
+            return
+        token_ids = list(choice.token_ids)
+        lengths = [
+            len(each[token].decoded_token or "") for token, each in zip(token_ids, choice.logprobs or (), strict=False)
+        ]
+        self.new.append(
+            Entry(call, choice.index, token_ids, choice.finish_reason, choice.stop_reason, lengths, cache_counts)
+        )
 
     def take_news(self) -> bytes:
         """Returns an event with all that the worker has not had yet."""
@@ -158,10 +169,13 @@ class _Call:
         return self._resumed(earlier) if earlier else self._fresh()
 
     async def _fresh(self) -> Outputs:
+        is_first = True
         async with aclosing(self._start(self._prompt, self._params, "")) as outputs:
             async for output in outputs:
                 for choice in output.outputs:
-                    self._tape.note(self._number, choice)
+                    cache_counts = [getattr(output, name, None) for name in _CACHE_COUNTS] if is_first else []
+                    self._tape.note(self._number, choice, cache_counts)
+                    is_first = False
                 yield output
 
     async def _resumed(self, earlier: list[Entry]) -> Outputs:
@@ -178,7 +192,9 @@ class _Call:
         def output_for(choice: Any) -> Any:
             if choice.finish_reason:
                 del unfinished[choice.index]
-            return RequestOutput("", self._prompt.get("prompt"), prompt_ids, None, [choice], not unfinished)
+            output = RequestOutput("", self._prompt.get("prompt"), prompt_ids, None, [choice], not unfinished)
+            vars(output).update(zip(_CACHE_COUNTS, earlier[0].cache_counts, strict=False))
+            return output
 
         for entry in earlier:
             unfinished[entry.choice] += entry.token_ids
@@ -188,14 +204,15 @@ class _Call:
         rests = [self._rest(index, token_ids, detokenizers[index]) for index, token_ids in unfinished.items()]
         async with aclosing(merge_async_iterators(*rests)) as choices:
             async for _, choice in choices:
-                self._tape.note(self._number, choice)
+                self._tape.note(self._number, choice, [])
                 yield output_for(choice)
 
     def _as_choice(self, entry: Entry) -> Any:
         """The app wants logprobs with each token. These are never seen: the caller has had the real ones."""
+        tokens = zip_longest(entry.token_ids, entry.token_lengths, fillvalue=0)
         logprobs = None
         if self._params.logprobs is not None:
-            logprobs = [{token: Logprob(0.0, 1, "")} for token in entry.token_ids]
+            logprobs = [{token: Logprob(0.0, 1, " " * length)} for token, length in tokens]
         ending = {"finish_reason": entry.finish_reason, "stop_reason": entry.stop_reason}
         return CompletionOutput(entry.choice, "", entry.token_ids, None, logprobs, **ending)
 
