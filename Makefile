@@ -18,9 +18,14 @@ APT := $(if $(filter 0,$(shell id -u)),,sudo) sh -c 'apt-get update -qq && apt-g
 run: setup
 	@MODEL_NAME="$(MODEL_NAME)" exec $(BIN)/vllm-worker local --port $(PORT) --demo $(if $(VERBOSE),--verbose)
 
-test: lint
+test: lint .venv-trainers/installed
 	@command -v espeak-ng >/dev/null || $(APT) espeak-ng >/dev/null  # it speaks for the tests of Whisper
 	$(BIN)/pytest -n 2 $(CASES)
+
+# They stay out of the engine's environment, which must be as a user's.
+.venv-trainers/installed: builder/requirements-trainers.txt | setup
+	$(UV) pip install --quiet --python .venv-engine/bin/python --target .venv-trainers --no-deps -r $<
+	touch $@
 
 # The same jobs and faults on plain vLLM, and then each hook's target renamed in turn.
 test-plain: setup .venv-cuda/installed

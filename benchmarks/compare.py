@@ -54,8 +54,10 @@ class BehindTheQueue:
     def __init__(self, run):
         self.run, self.last_jobs = run, []
 
-    async def per_second(self, count, tokens, stream):
-        self.last_jobs, took_s = await self.run.backlog([rig.chat(tokens, stream, ends_by_itself=True)] * count)
+    async def per_second(self, count, tokens, stream, **fields):
+        job_input = rig.chat(tokens, stream, ends_by_itself=True)
+        job_input["openai_input"] |= fields
+        self.last_jobs, took_s = await self.run.backlog([job_input] * count)
         return count / took_s
 
     async def first_token(self):
@@ -155,8 +157,8 @@ def short_jobs(contestant):
     return contestant.per_second(SHORT_JOBS, 8, False)
 
 
-def streams(contestant):
-    return contestant.per_second(STREAMS, 128, True)
+def streams(contestant, **fields):
+    return contestant.per_second(STREAMS, 128, True, **fields)
 
 
 def print_table(figures):

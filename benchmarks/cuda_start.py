@@ -45,10 +45,11 @@ def on_null_gpu(scratch, vocabulary=49152):
     return engine | null_gpu.build(ENGINE, scratch) | unset | home | {"PYTHONDONTWRITEBYTECODE": None}
 
 
-async def seconds_to_first_poll(command, env, *, verbose=False, until=lambda: True):
+async def seconds_to_first_poll(command, env, *, verbose=False, until=lambda: True, keeps_caches=False):
     """In a new container, whose home folder is empty."""
-    shutil.rmtree(env["HOME"], ignore_errors=True)
-    Path(env["HOME"]).mkdir()
+    if not keeps_caches:
+        shutil.rmtree(env["HOME"], ignore_errors=True)
+        Path(env["HOME"]).mkdir()
     polled = asyncio.Event()
 
     @web.middleware

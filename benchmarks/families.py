@@ -65,7 +65,10 @@ class Family:
             shutil.copyfile(rig.model_folder(rig.SMOLLM2) / name, folder / name)
         (folder / "config.json").write_text(json.dumps(self.config(layers)))
         variables = {"MODEL_NAME": str(folder), "LOAD_FORMAT": "dummy"} | self.settings
-        if self.around_the_text is not None:  # with no kernels, the trial of an image sizes a tensor by garbage
+        if self.model_type.startswith("qwen3_5"):
+            _add_qwens_processor(folder)
+            variables["SKIP_MM_PROFILING"] = "true"  # with no kernels, the trial of an image sizes a tensor by garbage
+        elif self.around_the_text is not None:
             variables["LANGUAGE_MODEL_ONLY"] = "true"
         return variables
 
@@ -74,6 +77,21 @@ class Family:
 
     def with_settings(self, label, **settings):
         return replace(self, name=f"{self.name}, {label}", settings=self.settings | settings)
+
+
+def _add_qwens_processor(folder):
+    """With it, the model is built with its vision tower, as users start it."""
+    marks = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+    tokenizer = json.loads((folder / "tokenizer_config.json").read_text())
+    tokenizer["additional_special_tokens"] = [*tokenizer.get("additional_special_tokens", ()), *marks]
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    patches = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2, "processor_class": "Qwen3VLProcessor"}
+    patches["size"] = {"shortest_edge": 4096, "longest_edge": 2**20}
+    for name, kind in (
+        ("", {"image_processor_type": "Qwen2VLImageProcessorFast"}),
+        ("video_", {"video_processor_type": "Qwen3VLVideoProcessor"}),
+    ):
+        (folder / f"{name}preprocessor_config.json").write_text(json.dumps(patches | kind))
 
 
 def widths(hidden, ffn, heads, kv_heads, vocabulary, **more):
@@ -165,6 +183,7 @@ FAMILIES = (
     LLAMA.quantized("FP8", FP8_BY_CHANNEL),
     LLAMA.quantized("AWQ", AWQ),
     LLAMA.with_settings("adapters", ENABLE_LORA="true"),
+    LLAMA.with_settings("two cards", TENSOR_PARALLEL_SIZE="2"),
     MISTRAL,
     PHI,
     QWEN25,
@@ -173,6 +192,7 @@ FAMILIES = (
     QWEN3.quantized("FP8", FP8_IN_BLOCKS),
     QWEN3.quantized("AWQ", AWQ),
     QWEN3.with_settings("embedder", RUNNER="pooling"),
+    QWEN3.with_settings("two cards", TENSOR_PARALLEL_SIZE="2"),
     QWEN3_EXPERTS,
     QWEN3_EXPERTS.quantized("FP8", FP8_IN_BLOCKS),
     QWEN35,

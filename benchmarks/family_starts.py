@@ -29,7 +29,9 @@ async def seconds_until_vllm_serves(variables, env, *, verbose):
     Path(env["HOME"]).mkdir()
     port = rig.free_port()
     command = [ENGINE.with_name("vllm"), "serve", variables["MODEL_NAME"], "--host=127.0.0.1", f"--port={port}"]
-    command += ["--load-format=dummy"] + ["--language-model-only"] * ("LANGUAGE_MODEL_ONLY" in variables)
+    command += [
+        f"--{name.lower()}={text}".removesuffix("=true") for name, text in variables.items() if name != "MODEL_NAME"
+    ]
 
     began_s = time.monotonic()
     async with aiohttp.ClientSession() as session:

@@ -18,6 +18,7 @@ import uvloop
 from benchmarks import compare, rig
 from benchmarks.cuda_start import on_null_gpu, seconds_to_first_poll
 
+STREAM_INTERVALS = (4, 8)  # vLLM's own way to join tokens
 CHANGES = ("all", "-prebuilt_kernels", "-fork", "-cuda_start", "none")
 
 
@@ -79,6 +80,8 @@ async def job_rates(scratch, turns, change, measure):
         for _ in range(turns):
             for features, worker in workers.items():
                 rates[features].append(await measure(worker))
+            for tokens in STREAM_INTERVALS if change == "-pacing" else ():
+                rates[f"stream_interval={tokens}"].append(await measure(workers[change], stream_interval=tokens))
     return rates
 
 

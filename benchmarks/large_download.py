@@ -37,7 +37,7 @@ def main(args, scratch):
     files = storage.write_model(scratch / "model", QWEN3_8B, is_sparse=True)
     env = on_null_gpu(scratch, QWEN3_8B["vocab_size"]) | {"NULL_GPU_READS_WEIGHTS": "1"}
     workers = {"This worker": rig.OUR_WORKER}
-    workers["Without early_setup"] = ["env", "ENGINE_FEATURES=-early_setup", *rig.OUR_WORKER]
+    workers["Without rehearsal"] = ["env", "ENGINE_FEATURES=-rehearsal", *rig.OUR_WORKER]
     workers |= {"The other worker": shlex.split(args.other)} if args.other else {}
     cache, seconds = scratch / "cache", defaultdict(list)
 

@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks import families
@@ -29,7 +29,7 @@ from vllm_worker.config.flags import to_arguments
 from vllm_worker.engine import protocol
 from vllm_worker.engine.installation import LAUNCHER, Installation, engine_environment
 from vllm_worker.fit import start_mode, variants
-from vllm_worker.fit.case import Case
+from vllm_worker.fit.case import Case, Parallel
 from vllm_worker.fit.hardware import find_hardware
 from vllm_worker.fit.verdict import make_plan
 from vllm_worker.model.parts import find_parts
@@ -37,7 +37,11 @@ from vllm_worker.model.parts import find_parts
 CARDS = {"Ampere": "A40", "Ada": "L40S", "Hopper": "H100"}
 _GRAPH_SIZES = [1, 64]  # only those that are measured
 _SMALL_AND_QUICK = {"max_model_len": 512, "max_num_seqs": 8, "max_num_batched_tokens": 2048}
-_SMALL_AND_QUICK |= {"kv_cache_memory_bytes": 2**30, "enable_flashinfer_autotune": False, "skip_tokenizer_init": True}
+_SMALL_AND_QUICK |= {
+    "kv_cache_memory_bytes": 2**30,
+    "enable_flashinfer_autotune": False,
+    "disable_custom_all_reduce": True,
+}
 # Hopper's own choices for these build their kernels on a real driver. Both sides get vLLM's other kernels instead.
 _RUNS_ON_THE_NULL_GPU = {"gdn_prefill_backend": "triton"}
 _RUNS_ON_THE_NULL_GPU_ENV = {"VLLM_USE_DEEP_GEMM": "0", "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0"}
@@ -90,10 +94,10 @@ class Rig:
             | null_gpu.build(engine_python, scratch)
             | {"HOME": str(scratch), "XDG_CACHE_HOME": str(scratch / ".cache")}
         )
-        env["NULL_GPU"] = f"1;NVIDIA {CARDS[generation]};{self._hardware.total_bytes // 2**20};{major};{minor}"
+        env["NULL_GPU"] = f"2;NVIDIA {CARDS[generation]};{self._hardware.total_bytes // 2**20};{major};{minor}"
         env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TMPDIR": str(scratch), protocol.PIPE_VARIABLE: os.devnull}
         env |= {"VLLM_DISABLE_COMPILE_CACHE": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
-        env |= {"NULL_GPU_ALLOWS_FORKS": "1"} | _RUNS_ON_THE_NULL_GPU_ENV
+        env |= {"NULL_GPU_ALLOWS_FORKS": "1", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"} | _RUNS_ON_THE_NULL_GPU_ENV
         stand_ins = (null_gpu.NO_MACHINE_CODE, null_gpu.NO_CUTE_LAUNCHES)
         self._process = subprocess.Popen(
             [engine_python, "-P", Path(__file__).with_name("steps_in_vllm.py"), LAUNCHER, *stand_ins],
@@ -110,7 +114,8 @@ class Rig:
     def compare(self, variables):
         """Returns None if either does not start on the null GPU."""
         deployment = read_deployment(variables | {"START_MODE": "fast"}, self.schema, baked=False)
-        case = Case.of(deployment, find_parts(deployment, planning_only=True).metadata, self._hardware, self.schema)
+        hardware = replace(self._hardware, count=Parallel.of(deployment.options).gpus)
+        case = Case.of(deployment, find_parts(deployment, planning_only=True).metadata, hardware, self.schema)
         options = make_plan(case).options | _SMALL_AND_QUICK | _RUNS_ON_THE_NULL_GPU
         options["model"] = variables["MODEL_NAME"]
         sizes = start_mode.sizes_config(_GRAPH_SIZES, case, options)
@@ -174,13 +179,17 @@ def table(rows, measured, never_compiled):
     for generation, comparison in measured:
         empty = {"launch_ratios": {}, "needs_fused_norm": comparison.fast["has_gemmas_norm"]}
         rows.setdefault(comparison.variant, empty)["launch_ratios"][generation] = comparison.launch_ratio
+    rows = {variant: row for variant, row in rows.items() if variant.partition(",")[0] not in never_compiled}
     lines = ",\n".join(f"{json.dumps(variant)}: {json.dumps(each)}" for variant, each in sorted(rows.items()))
     return f'{{\n"variants": {{\n{lines}\n}},\n"never_compiled": {json.dumps(never_compiled, indent=0)}\n}}\n'
 
 
 def never_compiled_by(engine_python):
-    code = "from vllm.config.vllm import DEFAULT_BREAKABLE_CUDAGRAPH_ARCHITECTURES as names; print(*sorted(names))"
-    output = subprocess.check_output([engine_python, "-c", code], text=True, stderr=subprocess.DEVNULL)
+    """It depends on the platform, so vLLM must see a card."""
+    code = "from vllm.config.vllm import default_breakable_cudagraph_architectures as names; print(*sorted(names()))"
+    with tempfile.TemporaryDirectory() as folder:
+        env = os.environ | null_gpu.build(engine_python, Path(folder))
+        output = subprocess.check_output([engine_python, "-c", code], env=env, text=True, stderr=subprocess.DEVNULL)
     return output.splitlines()[-1].split()
 
 

@@ -26,6 +26,7 @@ def do_what_every_engine_would():
     import torch
 
     torch.cuda._is_in_bad_fork = lambda: False
+    importlib.import_module("vllm.utils.system_utils").cuda_is_initialized = lambda: False
     for name in ("vllm.v1.attention.backends.flashinfer", "vllm.compilation.backends"):
         importlib.import_module(name)
     square = torch.empty(64, 64, device="cuda", dtype=torch.bfloat16)
@@ -65,12 +66,11 @@ def start(arguments, features):
     return LLMEngine.from_engine_args(EngineArgs.from_cli_args(core.parse(arguments)))
 
 
-def measure_steps(engine):
-    worker = engine.engine_core.engine_core.model_executor.driver_worker.worker
+def measure_steps(worker):
     runner = worker.model_runner
 
     found = {"prompt": measure(lambda: runner._dummy_run(PROMPT_TOKENS))}
-    if engine.model_config.runner_type == "generate":
+    if worker.model_config.runner_type == "generate":
         found["decode"] = measure(lambda: runner._dummy_run(1, uniform_decode=True))
     modules = runner.get_model().modules()
     found["has_gemmas_norm"] = any(type(module).__name__ == "GemmaRMSNorm" for module in modules)
@@ -95,10 +95,12 @@ def run_in_a_fork(order):
         try:
             os.environ.update(order["env"])
             engine = start(order["arguments"], order["features"])
-            draft.write_text(json.dumps(measure_steps(engine)))
+            draft.write_text(json.dumps(engine.collective_rpc(measure_steps)[0]))
         except BaseException:
             traceback.print_exc()
         finally:
+            for rank in psutil.Process().children(recursive=True):
+                rank.kill()
             os._exit(0)
     print(f"The engine has ended with {wait_within_memory(psutil.Process(pid))}.", flush=True)
     draft.rename(order["result"])

@@ -25,7 +25,7 @@ from benchmarks import rig
 from benchmarks.cuda_start import on_null_gpu
 from tests.cuda.checkpoints import tensors_of
 from tests.support.endpoint import in_thread, serving
-from tests.support.hub import COMMIT, Hub, Repo, refusal
+from tests.support.hub import Hub, Repo, refusal
 from tests.support.models import llama, safetensors_header
 from tests.support.processes import wait_until
 
@@ -58,7 +58,7 @@ class SlowHub(Hub):
 
     def __init__(self, folder, bytes_per_s):
         super().__init__()
-        self._folder, self._bytes_per_s, self._free_at_s = folder, bytes_per_s, 0
+        self._folder, self.bytes_per_s, self._free_at_s = folder, bytes_per_s, 0
         sizes = {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
         self._hashes = {name: _sha256(folder / name) for name in sizes}
         self.repos["org/model"] = Repo(dict.fromkeys(sizes, b""), sizes)
@@ -72,10 +72,10 @@ class SlowHub(Hub):
         files = [{"type": "file", "path": name, "size": sizes[name], "oid": oid} for name, oid in self._hashes.items()]
         return web.json_response(files)
 
-    async def _send(self, request, name, content):
+    async def _send(self, request, name, content, commit):
         size, span = self.repos["org/model"].sizes[name], request.http_range
         first, end = span.start or 0, min(size, span.stop or size)
-        headers = {"ETag": f'"{self._hashes[name]}"', "X-Repo-Commit": COMMIT, "Content-Length": str(end - first)}
+        headers = {"ETag": f'"{self._hashes[name]}"', "X-Repo-Commit": commit, "Content-Length": str(end - first)}
         response = web.StreamResponse(status=206 if "Range" in request.headers else 200, headers=headers)
         await response.prepare(request)
         with (self._folder / name).open("rb") as file:
@@ -83,9 +83,10 @@ class SlowHub(Hub):
                 length = min(len(PIECE), end - offset)
                 is_zeros = offset >= len(PIECE) and name.endswith(".safetensors")  # reading them would take RAM and CPU
                 piece = memoryview(PIECE)[:length] if is_zeros else os.pread(file.fileno(), length, offset)
-                self._free_at_s = max(self._free_at_s, time.monotonic() - 0.05) + len(piece) / self._bytes_per_s
+                self._free_at_s = max(self._free_at_s, time.monotonic() - 0.05) + len(piece) / self.bytes_per_s
                 await asyncio.sleep(self._free_at_s - time.monotonic())
                 await response.write(piece)
+                self.last_byte_s = time.monotonic()
         return response
 
 

@@ -28,6 +28,7 @@ def description(schema: Schema, source: Path) -> str:
         f'"variables": {_one_on_a_line(schema.variables)}',
         f'"parsers": {_one_on_a_line(parsers_by_architecture(source, schema))}',
         f'"reasoning_tokens": {_one_on_a_line(schema.reasoning_tokens)}',
+        f'"least_capabilities": {_one_on_a_line(schema.least_capabilities)}',
         f'"names": {_one_on_a_line(names_of(schema))}',
         f'"architectures": {json.dumps(sorted(schema.architectures), indent=0)}',
     ]

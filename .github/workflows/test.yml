@@ -41,7 +41,7 @@ jobs:
         shell: bash
         run: |
           vllm-worker fit HuggingFaceTB/SmolLM2-135M-Instruct --verbose
-          vllm-worker deploy HuggingFaceTB/SmolLM2-135M-Instruct --image example/worker:v0.4.0 --dry-run
+          vllm-worker deploy HuggingFaceTB/SmolLM2-135M-Instruct --image example/worker:v0.5.0 --dry-run
           echo 'torch.OutOfMemoryError: CUDA out of memory.' | vllm-worker diagnose -
       - name: The others get as far as they can with no account
         shell: bash

@@ -101,6 +101,7 @@ class Cause:
     is_about_size: bool = False  # the model is too large for the GPUs
     is_about_length: bool = False  # a request is too long for the context
     is_about_the_model: bool = False  # with no rule, the evidence points to the model rather than to a setting
+    has_wrong_graphs: bool = False  # an engine answers otherwise with its CUDA graphs than without
     is_a_clash: bool = False  # the installed packages are incomplete, or do not match
 
     def as_details(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from benchmarks.families import FP8_IN_BLOCKS
 from tests.support import ROOT
 from tests.support.hub import COMMIT, Repo
 from tests.support.manual import blocks
-from tests.support.models import QWEN3_30B_A3B, llama, repo_files, safetensors_header
+from tests.support.models import QWEN3_30B_A3B, adapter, llama, repo_files, safetensors_header
 from vllm_worker.endpoint import file as endpoint_file
 
 QWEN3_8B = llama(36, 4096, 12288, 32, 8, 151936, 40960)
@@ -37,21 +37,21 @@ def test_cold_starts(command):
 
 
 def test_upgrading(api, prod, command):
-    write, staging, upgrade, roll_back, check, rotate = blocks("docs/guides/upgrading.md", "sh")
+    staging, upgrade, roll_back, rotate = blocks("docs/deploying.md", "sh", "Upgrading")
     del prod["env"]["TEAM"]
     before = copy.deepcopy(prod)
-    run_lines(command, write + staging)
-    assert (prod, api.endpoints[-1]["name"], api.endpoints[-1]["image"]) == (before, "staging", "example/worker:v0.4.0")
+    run_lines(command, staging)
+    assert (prod, api.endpoints[-1]["name"], api.endpoints[-1]["image"]) == (before, "staging", "example/worker:v0.5.0")
     run_lines(command, upgrade)
-    assert prod == before | {"image": "example/worker:v0.4.0"}
-    run_lines(command, roll_back + check)
+    assert prod == before | {"image": "example/worker:v0.5.0"}
+    run_lines(command, roll_back)
     assert prod == before
     run_lines(command, rotate)
     assert prod["env"] == before["env"] | {"HF_TOKEN": "{{ RUNPOD_SECRET_hf2 }}"}
 
 
 def test_the_load_balancer(api, command):
-    (line,) = blocks("docs/guides/load-balancer.md", "sh")
+    (line,) = blocks("docs/deploying.md", "sh", "On a load balancer")
     run_lines(command, f"{line.strip()} --yes --max-workers 0")
     (made,) = api.endpoints
     assert (made["type"], made["ports"], made["env"]["PORT_HEALTH"]) == ("LOAD_BALANCER", ["80/http"], "80")
@@ -74,7 +74,7 @@ def test_the_manuals_file_and_its_keys(api, command, tmp_path):
 
 def test_the_coders_endpoint(hub, command):
     line = blocks("docs/guides/coding-agents.md", "console")[0].replace("\\\n", "")
-    _, *words = shlex.split(line.replace("IMAGE", "example/worker:v0.4.0"))
+    _, *words = shlex.split(line.replace("IMAGE", "example/worker:v0.5.0"))
     template = {"chat_template": "{{ tools }}<tool_call><function=f><parameter=p></parameter></function></tool_call>"}
     header, size = safetensors_header({"model.weight": ("F8_E4M3", [30_500_000_000])})
     config = QWEN3_30B_A3B | {"max_position_embeddings": 262144, "quantization_config": FP8_IN_BLOCKS}
@@ -84,3 +84,20 @@ def test_the_coders_endpoint(hub, command):
     made = json.loads(command(*words, "--dry-run").out)
     assert made["env"].items() >= {"TOOL_CALL_PARSER": "auto", "MAX_MODEL_LEN": "131072"}.items()
     assert (made["workers"]["max"], made["workers"]["idleTimeout"]) == (1, 300)
+
+
+def test_a_fine_tune_in_a_private_repo_and_on_a_volume(api, hub, command):
+    in_a_repo, on_a_volume = blocks("docs/guides/fine-tunes.md", "sh")
+    upload, deploy = in_a_repo.splitlines()
+    hub.repos[upload.split()[2]] = Repo(adapter(width=4096, base_model_name_or_path="Qwen/Qwen3-8B"), private=True)
+    unchecked = ("--yes", "--max-workers", "0")
+
+    done = command(*deploy.split()[1:], *unchecked, HF_TOKEN=hub.token)
+    assert done.code == 0, done.said
+    env = api.endpoints.pop()["env"]
+    assert (env["MODEL_REVISION"], env["BASE_MODEL_REVISION"]) == (COMMIT, COMMIT)
+    assert env["HF_TOKEN"].startswith("{{ RUNPOD_SECRET_")
+
+    done = command(*on_a_volume.replace("VOLUME_ID", "vol1").split()[1:], *unchecked)
+    assert done.code == 0, done.said
+    assert api.endpoints.pop()["env"]["MODEL_NAME"] == "/runpod-volume/output"

@@ -25,7 +25,7 @@ def without(*names):
         ('"None"', ()),
         ("false", ()),
         ("Resume, fork,", ("fork", "resume")),
-        ('["early-setup"]', ("early_setup",)),
+        ('["cuda-start"]', ("cuda_start",)),
         ("-fork", without("fork")),
         ("all, - fork -resume", without("fork", "resume")),
     ],

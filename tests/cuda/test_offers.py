@@ -61,7 +61,7 @@ def test_fit_and_deploy_know_this_release(installed, described):
     assert sorted(installed.architectures) == described.architectures
     assert installed.variables == described.variables
     shipped = image_schema(described)
-    for kind in ("tool_parsers", "reasoning_parsers", "quantizations", "reasoning_tokens"):
+    for kind in ("tool_parsers", "reasoning_parsers", "quantizations", "reasoning_tokens", "least_capabilities"):
         assert getattr(installed, kind) == getattr(shipped, kind)
 
 

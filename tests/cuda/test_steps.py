@@ -13,6 +13,8 @@ from tests.cuda import null_gpu
 from tests.cuda.test_worker import wait_for
 from tests.support import ROOT
 from tests.support.endpoint import deployed
+from vllm_worker.config import images
+from vllm_worker.engine import protocol
 from vllm_worker.engine.installation import LAUNCHER, engine_environment
 from vllm_worker.fit import variants
 
@@ -53,3 +55,19 @@ def test_if_the_fused_norm_differs_on_the_card_it_goes_and_the_start_compiles(on
     assert "Chosen for the start: START_MODE=fast" in log
     assert (log.count("The start failed"), "The fused norm differs" in log) == (1, True)
     assert "fused_norm" not in re.search(r"ENGINE_FEATURES=(\S+)", log)[1]
+
+
+NEVER_COMPILED = json.loads(variants.table_file(images.DEFAULT.vllm).read_text())["never_compiled"]
+
+
+@pytest.mark.parametrize(
+    "architectures", [["DeepseekV41ForCausalLM"], pytest.param(NEVER_COMPILED, marks=pytest.mark.thorough)]
+)
+def test_a_forked_engine_has_every_break_that_vllms_source_marks(on_gpu, architectures):
+    command = [on_gpu["ENGINE_PYTHON"], ROOT / "tests/support/in_engine/unmarked.py", LAUNCHER, *architectures]
+    env = engine_environment(os.environ | on_gpu | {protocol.PIPE_VARIABLE: os.devnull}, None)
+    output = subprocess.check_output(command, env=env, text=True)
+    results = [json.loads(line) for line in re.findall(r"^RESULT (.*)", output, re.MULTILINE)]
+    assert [(name, marks > 0, unmarked) for name, marks, unmarked in results] == [
+        (name, True, []) for name in architectures
+    ]

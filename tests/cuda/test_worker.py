@@ -162,13 +162,12 @@ def test_a_model_that_touches_cuda_on_import_shares_the_imports_all_the_same(on_
     env = {"MODEL_NAME": str(tmp_path), "LANGUAGE_MODEL_ONLY": "true", "NULL_GPU": null_gpu.TWO_A40}
     with deployed(on_gpu | EAGER | one_layer | env, entrypoint) as endpoint:
         wait_for(endpoint, "Model loading took")
-        assert "CUDA is initialized" in endpoint.worker.log
         addresses = places_of_torch(endpoint)
     assert len(addresses) >= 5  # the fork server, the engine, EngineCore and two ranks
     assert len(set(addresses)) == 1
 
 
-def test_two_ranks_build_a_quantized_model_while_its_weights_download(
+def test_two_ranks_rehearse_a_quantized_model_while_its_weights_download(
     on_gpu, entrypoint, smollm2_folder, hub, tmp_path
 ):
     small = {"num_hidden_layers": 1, "hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8}
@@ -177,10 +176,12 @@ def test_two_ranks_build_a_quantized_model_while_its_weights_download(
     hub.held = {"model.safetensors"}
     env = {"MODEL_NAME": "org/model", "HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hub")}
     with deployed(on_gpu | EAGER | env | {"NULL_GPU": null_gpu.TWO_A40}, entrypoint) as endpoint:
-        wait_for(endpoint, "Initializing model took")
+        wait_for(endpoint, "The rehearsal")
+        assert "The rehearsal is done" in endpoint.worker.log
         hub.held.clear()
-        wait_for(endpoint, "Model loading took")
-        assert endpoint.worker.log.count("Initializing a V1 LLM engine") == 1
+        wait_for(endpoint, "Ready after")
+        assert "Loading safetensors" in endpoint.worker.log
+        assert "load_format=dummy" not in endpoint.worker.log
 
 
 @pytest.mark.thorough

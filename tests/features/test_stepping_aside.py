@@ -19,8 +19,6 @@ FIELDS = "extra_args min_tokens presence_penalty frequency_penalty bad_words thi
 ON_THE_CPU = {
     "VLLM_WORKER_MULTIPROC_METHOD": ["cpu_start"],
     "allocate_kv_cache": ["cpu_start"],
-    "_read_safetensors_metadata_in_dir": ["early_setup"],
-    "load_weights": ["early_setup"],
     "_create_grammar": ["guards", "resume"],
     "accept_tokens": ["guards", "resume"],
     **{name: ["guards"] for name in ("fill_bitmask", "parse_mm_data", "safe_to_dense")},

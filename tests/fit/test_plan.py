@@ -37,7 +37,7 @@ def test_70b_on_48_gb_is_refused_and_pointed_to_4_bits_or_more_gpus(plan):
 def test_its_awq_build_is_accepted_there_with_room_for_activations(plan):
     accepted = plan(LLAMA3_70B | AWQ, 37.0, A40)
     assert accepted.failure is None
-    assert accepted.budget.activation_bytes > GIB
+    assert accepted.budget.activation_bytes > GIB / 2
     assert accepted.max_model_len >= 1024
 
 

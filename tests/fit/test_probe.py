@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.models import write_files
 from vllm_worker.config.schema import WITHOUT_ENGINE
+from vllm_worker.cores import usable_cores
 from vllm_worker.failures import Failure
 from vllm_worker.fit.probe import host_memory, no_gpu, oom_kills, probe
 from vllm_worker.units import GIB
@@ -27,13 +28,16 @@ def machine(monkeypatch):
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
         return device.slices[index]
 
+    def deny():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+
     def with_gpus(*gpus, driver=13000, **environ):
         for name, function in {
             "Init": lambda: None,
             "Shutdown": lambda: None,
             "SystemGetCudaDriverVersion": lambda: driver,
             "DeviceGetCount": lambda: len(gpus),
-            "DeviceGetHandleByIndex": lambda index: gpus[index],
+            "DeviceGetHandleByIndex": lambda index: gpus[index] or deny(),
             "DeviceGetUUID": lambda device: device.uuid,
             "DeviceGetName": lambda device: device.uuid,
             "DeviceGetMemoryInfo": lambda device, version: device.memory,
@@ -107,3 +111,22 @@ def test_a_driver_and_library_of_different_versions_are_named(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", refuse)
     with pytest.raises(Failure, match=r"gpu_unavailable: .*driver/library mismatch"):
         probe(CUDA_13, {})
+
+
+def test_a_denied_card_beside_a_healthy_one_is_passed_over(machine):
+    hardware = machine(None, gpu("GPU-b"))
+    assert (hardware.name, hardware.count) == ("GPU-b", 1)
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu/cpu.cfs_quota_us": b"765000", "cpu/cpu.cfs_period_us": b"100000"}, 7),
+        ({"cpu/cpu.cfs_quota_us": b"-1", "cpu/cpu.cfs_period_us": b"100000"}, 96),
+        ({"cpu.max": b"50000 100000"}, 1),
+        ({"cpu.max": b"max 100000"}, 96),
+    ],
+)
+def test_the_cores_are_those_of_the_containers_quota(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(96))
+    assert usable_cores(write_files(tmp_path, files)) == cores

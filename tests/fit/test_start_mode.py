@@ -14,6 +14,7 @@ from vllm_worker.fit.verdict import fallbacks, make_plan
 
 POD = {"RUNPOD_POD_ID": "a", "WORKER_MODE": "http"}
 QWEN35 = families.QWEN35.config(64)
+LONG_ROPE = {"rope_scaling": {"type": "longrope"}}
 NEVER_COMPILED = LLAMA3_8B | {"architectures": ["DeepseekV32ForCausalLM"]}
 
 
@@ -49,6 +50,15 @@ def case(tmp_path):
         ({"KV_CACHE_DTYPE": "fp8"}, "throughput", "nobody has measured"),
         ({"SPECULATIVE_CONFIG": '{"method": "ngram"}'}, "throughput", "nobody has measured"),
         ({"config": NEVER_COMPILED}, "throughput", "does not compile"),
+        ({"config": QWEN35, "vllm": images.NEXT.vllm}, "throughput", "does not compile"),
+        ({"config": families.PHI.config(32) | LONG_ROPE}, "throughput", "nobody has measured"),
+        ({"count": 4}, "throughput", "nobody has measured"),
+        ({"count": 2, "PIPELINE_PARALLEL_SIZE": "2"}, "throughput", "nobody has measured"),
+        ({"DTYPE": "float32"}, "throughput", "nobody has measured"),
+        ({"CPU_OFFLOAD_GB": "2"}, "throughput", "nobody has measured"),
+        ({"ATTENTION_BACKEND": "FLEX_ATTENTION"}, "throughput", "nobody has measured"),
+        ({"VLLM_USE_V2_MODEL_RUNNER": "0"}, "throughput", "nobody has measured"),
+        ({"CPU_OFFLOAD_GB": "0", "PIPELINE_PARALLEL_SIZE": "1", "MAX_MODEL_LEN": "4096"}, "fast", "serverless"),
     ],
 )
 def test_auto_skips_the_compiler_only_where_that_is_cleared_and_else_leaves_vllms_default(case, where, mode, reason):
@@ -71,7 +81,8 @@ def test_fast_takes_no_graphs_from_a_model_that_vllm_never_compiles(case):
 
 def test_each_family_of_the_benchmark_is_a_variant_of_its_own(tmp_path):
     def variant(family):
-        case = case_for(tmp_path, family.config(8), 1, find_hardware("A40", 1), shipped_schema(), **family.settings)
+        cards = find_hardware("A40", int(family.settings.get("TENSOR_PARALLEL_SIZE", 1)))
+        case = case_for(tmp_path, family.config(8), 1, cards, shipped_schema(), **family.settings)
         return variants.variant_of(case)
 
     names = [variant(family) for family in families.FAMILIES]
@@ -82,3 +93,11 @@ def test_each_family_of_the_benchmark_is_a_variant_of_its_own(tmp_path):
 def test_the_users_own_word_wins_with_no_warning(case):
     plan = make_plan(case(ENFORCE_EAGER="true"))
     assert ("compilation_config" in plan.options, plan.notes) == (False, [])
+
+
+def test_a_full_batch_has_a_graph_and_interactivity_keeps_vllms_sizes(case):
+    def config(**env):
+        return make_plan(case(**env)).options["compilation_config"]
+
+    assert 30 in config(MAX_NUM_SEQS="30")["cudagraph_capture_sizes"]
+    assert "cudagraph_capture_sizes" not in config(PERFORMANCE_MODE="interactivity")

@@ -78,7 +78,7 @@ def test_tools_and_reasoning_from_the_models_name_alone(endpoint, world):
 def test_the_guides(endpoint, world):
     world.script.write_text(json.dumps([CALL, "<think></think>It is 21 degrees in Paris."]))
     assert run_example(guide("agent")[0], endpoint.url).splitlines()[-1] == "It is 21 degrees in Paris."
-    assert run_example(*guide("adapters"), endpoint.url).startswith("acme/support-bot ")
+    assert run_example(guide("fine-tunes")[1], endpoint.url).startswith("acme/support-bot ")
 
 
 def test_the_guide_to_a_file_of_prompts_reports_a_row_that_was_still_thinking(endpoint, world, tmp_path):
@@ -128,8 +128,9 @@ def test_adapters_are_evicted_and_come_back(endpoint, world):
     for number, name in enumerate(names):
         write_files(world.folder / "adapters" / name, adapter(number - 1.5))
     first = [text_of(endpoint, name) for name in names]
-    assert [model.id for model in endpoint.openai.models.list()] == ["org/base", *names[2:]]
+    assert [model.id for model in endpoint.openai.models.list()] == ["org/base"]
     assert [text_of(endpoint, name) for name in names] == first
+    assert "team/" not in endpoint.output({"route": "/metrics"})
     assert endpoint.worker.log.count("Fetched the adapter 'team/") == 4
 
 
@@ -137,10 +138,11 @@ def test_an_adapter_that_is_changed_or_removed_is_noticed(endpoint, world):
     folder = write_files(world.folder / "adapters/changing", adapter(1))
     before = text_of(endpoint, "changing")
 
-    write_files(folder, adapter(-2, base_model_name_or_path="org/another"))
-    reply = endpoint.output(completion(model="changing"))
-    assert reply["choices"][0]["text"] != before
-    assert "trained on 'org/another'" in reply["warnings"][0]
+    write_files(folder, adapter(-2))
+    assert text_of(endpoint, "changing") != before
+
+    write_files(world.folder / "adapters/foreign", adapter(base_model_name_or_path="org/another"))
+    assert "trained on 'org/another'" in endpoint.failure(completion(model="foreign"))["message"]
 
     shutil.rmtree(folder)
     assert endpoint.failure(completion(model="changing"))["status"] == 404

@@ -92,43 +92,6 @@ def slow_weights(hub, env, varied):
     return env
 
 
-@pytest.mark.feature("early_setup")
-def test_the_engine_sets_up_while_the_weights_download(hub, slow_weights):
-    with deployed(slow_weights) as endpoint:
-        endpoint.worker.wait_for_log("Initializing model took")
-        core = endpoint.worker.engine_core()
-        wait_until(lambda: core.cpu_percent(0.5) < 10)
-        hub.held.clear()
-        assert endpoint.output(completion())["usage"]["completion_tokens"] == 12
-        assert endpoint.worker.engine_core() == core
-
-
-@pytest.mark.feature("early_setup")
-@pytest.mark.thorough
-def test_an_engine_that_dies_during_the_download_is_no_failed_start(hub, slow_weights):
-    with deployed(slow_weights) as endpoint:
-        endpoint.worker.wait_for_log("Initializing model took")
-        engine = endpoint.worker.engine_process()
-        endpoint.worker.engine_core().kill()
-        wait_until(lambda: not engine.is_running())
-        hub.held.clear()
-        assert endpoint.output(completion())["usage"]["completion_tokens"] == 12
-        assert "The start failed" not in endpoint.worker.log
-
-
-@pytest.mark.feature("early_setup")
-@pytest.mark.thorough
-def test_a_download_that_fails_is_what_is_reported_and_its_engine_goes(hub, slow_weights):
-    with deployed(slow_weights) as endpoint:
-        endpoint.worker.wait_for_log("Initializing model took")
-        core = endpoint.worker.engine_core()
-        hub.mishaps = ["garble"] * 10
-        hub.held.clear()
-        endpoint.worker.wait_for_log("download_failed")
-        wait_until(lambda: not is_running(core))
-        assert "Loading safetensors" not in endpoint.worker.log
-
-
 @pytest.mark.thorough
 def test_plain_vllm_imports_during_the_download_and_waits_for_all_of_it(hub, slow_weights):
     with deployed(slow_weights | {"ENGINE_FEATURES": "none"}) as endpoint:

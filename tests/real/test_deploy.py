@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.support.endpoint import over_http
-from tests.support.manual import guide
+from tests.support.manual import blocks
 from tests.support.processes import cli, run
 from tests.support.runpod_api import KEY, stand_in
 
@@ -22,9 +22,10 @@ def api():
 def test_one_endpoint_is_made_checked_and_updated_whatever_the_api_does(api, one_layer):
     for name in ("other", "another"):
         api.add({"name": name, "gpu": {}}, {})
-    env = api.env | one_layer | {"HF_TOKEN": SECRET, "MAX_MODEL_LEN": "256"}
+    settings = one_layer | {"MY_TOKEN": SECRET, "MAX_MODEL_LEN": "256", "FIT_CHECK": "warn"}  # as its folder is local
+    handed_over = [f"--env={name}" for name in settings]
     api.troubles |= {"GET": [429, 503], "POST": [429, 502, "lost"]}
-    done = cli("deploy", *IMAGE, "--name", "mine", env=env, stdin="y\n")
+    done = cli("deploy", *IMAGE, "--name", "mine", *handed_over, env=api.env | settings, stdin="y\n")
     assert done.returncode == 0, done.stdout + done.stderr
     assert [each["name"] for each in api.endpoints] == ["other", "another", "mine"]
     assert all(text in done.stdout for text in ("an hour", "ok     openai_stream"))
@@ -35,9 +36,9 @@ def test_one_endpoint_is_made_checked_and_updated_whatever_the_api_does(api, one
     mine = api.endpoints[-1]
     mine["env"] |= {"MINE": "kept"}
     api.troubles["PATCH"] = ["lost", 500]
-    again = cli("deploy", *IMAGE, "--name", "mine", "--volume", "volume", "--yes", env=api.env | one_layer)
+    again = cli("deploy", *IMAGE, "--name", "mine", "--volume", "volume", "--yes", env=api.env)
     assert (again.returncode, len(api.endpoints), mine["dataCenterIds"]) == (0, 3, ["EU-RO-1"])
-    assert (mine["env"]["HF_TOKEN"], mine["env"]["MINE"]) == (SECRET, "kept")
+    assert (mine["env"]["MY_TOKEN"], mine["env"]["MINE"]) == (SECRET, "kept")
     assert SECRET not in again.stdout
 
 
@@ -52,5 +53,5 @@ def test_a_load_balancer_is_updated_checked_in_full_and_called_as_its_guide_says
         done = cli("smoke", url, "--full")
         assert (done.returncode, "ok     cancel" in done.stdout) == (0, True), done.stdout
 
-        (text,) = guide("load-balancer")
+        (text,) = blocks("docs/deploying.md", "python")
         run(sys.executable, "-c", text.replace("https://ENDPOINT_ID.api.runpod.ai", url), env=api.env)

@@ -26,7 +26,7 @@ def test_a_kv_cache_too_small_at_start_is_reported_to_every_job(one_layer):
     ("fault", "cure"),
     [
         ("oom", "set KV_CACHE_MEMORY_BYTES="),
-        pytest.param("unless_spawned", "Features: evidence, early_setup,", marks=pytest.mark.thorough),
+        pytest.param("unless_spawned", "Features: evidence, guards,", marks=pytest.mark.thorough),
     ],
 )
 def test_a_failed_start_is_cured(one_layer, fault, cure):
@@ -88,3 +88,14 @@ def test_a_value_that_only_vllm_can_judge_is_named(one_layer):
         failure = endpoint.failure(completion())
         assert failure["code"] == "invalid_config"
         assert "COMPILATION_CONFIG" in failure["fix"]
+
+
+@pytest.mark.feature("fork")
+def test_graphs_that_answer_wrongly_are_found_before_the_first_job_and_plain_vllm_serves(smollm2_folder):
+    env = {"MODEL_NAME": str(smollm2_folder), "FAULT_AT_START": "wrong_graphs"}
+    plugin = {"TOOL_PARSER_PLUGIN": f"{WITH_FAULTS['PYTHONPATH']}/graphs_on_a_cpu.py"}
+    with deployed(env | WITH_FAULTS | plugin) as endpoint:
+        assert "Paris" in endpoint.output(completion("The capital of France is"))["choices"][0]["text"]
+        log = endpoint.worker.log
+    print(re.findall("With and without.*", log))
+    assert re.search(r"(?s)so the answers would be wrong.*which is noise.*Features: none", log)

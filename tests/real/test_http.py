@@ -27,7 +27,7 @@ def ping(port):
 def server(one_layer):
     port, health_port = free_port(), free_port()
     env = {"WORKER_MODE": "HTTP", "PORT": str(port), "PORT_HEALTH": str(health_port), "API_KEY": KEY}
-    env["HEALTH_CHECK_PATH"] = "/alive"
+    env |= {"HEALTH_CHECK_PATH": "/alive", "FIT_CHECK": "warn"}  # or its template's lack of tools would come first
     env |= {"SERVED_MODEL_NAME": "m", "MAX_REQUEST_BYTES": "100000", "MAX_JOB_REPLAYS": "1"}
     env |= {"VLLM_EXTRA_ARGS": "--api-key one two"}
     env |= {"MAX_CONCURRENCY": "2", "MAX_QUEUED_REQUESTS": "1"}

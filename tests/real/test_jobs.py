@@ -18,7 +18,6 @@ from tests.support import CPU_FEATURES, FEATURES_ON, SMOLLM2
 from tests.support.endpoint import chat, completion, deployed, events_in, failure_of, text_in
 from tests.support.manual import guide, run_example
 from tests.support.processes import cli, wait_until
-from vllm_worker.jobs.preparation import TOOLS_UNSEEN
 
 TOKEN = "hf_" + "n0tReal" * 5
 HELLO = [{"role": "user", "content": "Say hello."}]
@@ -232,7 +231,8 @@ def test_runpod_client(endpoint, monkeypatch):
 
 def test_smoke_command(endpoint):
     done = cli("smoke", f"{endpoint.url}/v2/local/runsync", "--key", "unused")
-    assert (done.returncode, done.stdout.count("ok ")) == (0, 8), done.stdout
+    assert (done.returncode, done.stdout.count("ok ")) == (0, 9), done.stdout
+    assert "'odd' did not stop" in done.stdout
 
 
 def running(endpoint):
@@ -414,14 +414,17 @@ def test_metrics_come_through_the_queue_with_vllms_own(endpoint):
 
 def test_the_guide_to_a_file_of_prompts_goes_on_where_it_stopped(endpoint, tmp_path):
     rows = [{"id": "done", "prompt": "Hi"}, {"id": "cut", "prompt": "Hi"}, {"id": "long", "prompt": "word " * 3000}]
+    of_another_file = {"id": "cut", "prompt": "Bye"}
     (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    (tmp_path / "answers.jsonl").write_text('{"id": "done", "answer": "earlier"}\n{"id": "cut", "ans')
+    (tmp_path / "answers.jsonl").write_text(
+        f'{json.dumps(rows[0])}\n{json.dumps(of_another_file)}\n{{"id": "cut", "ans'
+    )
     (text,) = guide("prompts-file")
 
     run_example(text.replace("MAX_TOKENS = 2000", "MAX_TOKENS = 4"), endpoint.url, cwd=tmp_path)
-    earlier, *later = map(json.loads, (tmp_path / "answers.jsonl").read_text().splitlines())
-    assert earlier == {"id": "done", "answer": "earlier"}
-    assert sorted(map(list, map(dict.keys, later))) == [["id", "answer", "is_cut_off"], ["id", "error"]]
+    first, second, *later = map(json.loads, (tmp_path / "answers.jsonl").read_text().splitlines())
+    assert (first, second) == (rows[0], of_another_file)
+    assert sorted(map(list, later)) == [["id", "prompt", "answer", "is_cut_off"], ["id", "prompt", "error"]]
     assert [row["is_cut_off"] for row in later if "answer" in row] == [True]
 
 
@@ -432,10 +435,9 @@ def test_one_model_by_its_name(endpoint):
         endpoint.openai.models.retrieve("org/other")
 
 
-def test_the_caller_is_told_when_the_template_ignores_tools(endpoint):
-    ask = {"model": SMOLLM2, "messages": HELLO, "max_tokens": 2, "tools": [WEATHER]}
-    first, *_ = endpoint.openai.chat.completions.create(**ask, stream=True)
-    assert first.warnings == endpoint.openai.chat.completions.create(**ask).warnings == [TOOLS_UNSEEN]
+def test_tools_that_the_template_would_ignore_are_refused(endpoint):
+    with pytest.raises(openai.BadRequestError, match="would not see the tools"):
+        endpoint.openai.chat.completions.create(model=SMOLLM2, messages=HELLO, max_tokens=2, tools=[WEATHER])
 
 
 def test_vllms_other_routes_for_a_language_model(endpoint):

@@ -56,6 +56,7 @@ def servers(varied, schema):
     server = "vllm.entrypoints.launchers.api_server.entry"  # the CPU build's `vllm serve` does not find its version
     serve = [Installation.find(os.environ).python, "-m", server, "--model", varied["MODEL_NAME"]]
     ours = env | varied | {"VLLM_EXTRA_ARGS": shlex.join(FLAGS), "CLIENT_STALL_TIMEOUT": "2"}
+    ours["FIT_CHECK"] = "warn"  # so that tools get through, which its template ignores
     with (
         Product([*serve, *FLAGS, "--host=127.0.0.1", f"--port={plain_port}"], engine_environment(env, schema)) as plain,
         Product(HANDLER, ours | {"WORKER_MODE": "http", "PORT": str(port)}) as worker,

@@ -23,11 +23,12 @@ REQUEST = b"GET /ping HTTP/1.1\r\nHost: a\r\n\r\n"
 
 @contextlib.asynccontextmanager
 async def server(**fields):
-    async def refuse(precautions):
+    async def refuse():
         raise Failure("invalid_config", "It is wrong.", "Mend it.")
 
     settings, port = Settings(**fields), free_port()
-    worker = Worker(Supervisor(SimpleNamespace(prepare=refuse, close=lambda: asyncio.sleep(0)), settings), settings)
+    launcher = SimpleNamespace(preparer=SimpleNamespace(prepare=refuse), close=lambda: asyncio.sleep(0))
+    worker = Worker(Supervisor(launcher, settings), settings)
     running = asyncio.create_task(worker.run(lambda worker: HttpServer(worker).run(port)))
     async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session:
         while True:

@@ -12,7 +12,7 @@ from tests.support import ROOT
 from tests.support.endpoint import completion, deployed
 from tests.support.hub import Repo
 from tests.support.image import DOCKERFILE, build_image, form_defaults
-from tests.support.processes import run, wait_until
+from tests.support.processes import run
 from vllm_worker.config import images
 from vllm_worker.engine.installation import Installation
 
@@ -37,15 +37,8 @@ def test_the_image_has_plugins_bytecode_and_a_filled_registry_cache(image):
 
 
 @pytest.mark.thorough
-def test_the_bitsandbytes_plugin_serves_on_this_vllm_and_waits_for_the_download(image, smollm2_folder, hub, tmp_path):
-    hub.repos["org/model"] = Repo({file.name: file.read_bytes() for file in smollm2_folder.iterdir()})
-    hub.held = {"model.safetensors"}
-    env = {"MODEL_NAME": "org/model", "HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path)}
-    with deployed(image.env | env | {"LOAD_FORMAT": "bitsandbytes"}) as endpoint:
-        (fork_server,) = wait_until(lambda: [p for p in endpoint.worker.family() if "forkserver" in p.cmdline()][:1])
-        wait_until(lambda: all(process.cpu_percent(1) < 5 for process in [fork_server, *fork_server.children()]))
-        assert "Initializing model took" not in endpoint.worker.log
-        hub.held.clear()
+def test_the_bitsandbytes_plugin_serves_on_this_vllm(image, smollm2_folder):
+    with deployed(image.env | {"MODEL_NAME": str(smollm2_folder), "LOAD_FORMAT": "bitsandbytes"}) as endpoint:
         assert endpoint.output(completion("1, 2, 3, 4, 5,", max_tokens=2))["choices"][0]["text"] == " 6"
         assert "quantization=bitsandbytes" in endpoint.worker.log
 

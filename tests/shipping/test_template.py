@@ -3,17 +3,22 @@
 import json
 import re
 
+import pytest
+
 from builder.generate import generated
 from tests.support import ROOT
 from tests.support.image import form_defaults
+from tests.support.models import case_for
 from vllm_worker.config import images
 from vllm_worker.config.deployment import read_deployment
-from vllm_worker.config.schema import SHIPPED_VLLM_VERSION
+from vllm_worker.config.schema import SHIPPED_VLLM_VERSION, shipped_schema
 from vllm_worker.config.settings import VARIABLES
-from vllm_worker.fit.hardware import POOLS, find_hardware
+from vllm_worker.fit.hardware import POOLS, empty_cards, find_hardware
+from vllm_worker.fit.verdict import make_plan
 
 HUB, TESTS = (json.loads((ROOT / ".runpod" / name).read_text()) for name in ("hub.json", "tests.json"))
 FIELDS = {field["key"]: field["input"] for field in HUB["config"]["env"]}
+PRESETS = json.loads((ROOT / "builder/presets.json").read_text())
 
 
 def test_generated_files_are_current():
@@ -25,7 +30,7 @@ def test_the_listing_is_valid():
     assert HUB["title"] and HUB["description"] and (ROOT / ".runpod/README.md").read_text()
     assert (HUB["type"], HUB["category"], config["runsOn"], config["gpuCount"]) == ("serverless", "language", "GPU", 1)
     assert config["containerDiskInGb"] > 0
-    assert set(config["gpuIds"].split(",")) <= {pool.id for pool in POOLS}
+    assert {entry for entry in config["gpuIds"].split(",") if entry[0] != "-"} <= {pool.id for pool in POOLS}
     assert all(test["name"] and test["input"] and test["timeout"] >= 300_000 for test in TESTS["tests"])
     assert find_hardware(TESTS["config"]["gpuTypeId"], 1)
 
@@ -57,3 +62,23 @@ def test_the_image_has_the_tested_vllm_and_the_allowed_cuda(schema):
     assert version == SHIPPED_VLLM_VERSION == schema.version
     for allowed in (HUB["config"]["allowedCudaVersions"], TESTS["config"]["allowedCudaVersions"]):
         assert min(allowed) == images.DEFAULT.cuda
+
+
+@pytest.mark.parametrize("preset", PRESETS, ids=lambda preset: preset["model"])
+def test_each_preset_fits_every_card_that_the_form_allows_and_none_is_a_slice(preset, tmp_path):
+    entries = HUB["config"]["gpuIds"].split(",")
+    cards = [card for pool in POOLS if pool.id in entries for card in pool.cards if f"-{card.runpod_id}" not in entries]
+    assert len(cards) == 4
+    for card in cards:
+        case = case_for(tmp_path, preset["config"], preset["checkpoint_gib"], empty_cards(card, 1), shipped_schema())
+        plan = make_plan(case.with_options(preset.get("options", {})))
+        assert (plan.failure, card.is_slice) == (None, False)
+        assert plan.max_model_len >= (448 if preset["task"] == "Speech to text" else 8000)
+
+
+def test_a_preset_that_chats_answers_without_thinking(schema):
+    chatting = [preset["defaults"] for preset in HUB["config"]["presets"] if "REASONING_PARSER" in preset["defaults"]]
+    arguments = [
+        read_deployment(form_defaults() | env, schema).options["default_chat_template_kwargs"] for env in chatting
+    ]
+    assert [each["enable_thinking"] for each in arguments] == [False] * 3

@@ -227,10 +227,14 @@ def _is_blame(delivery):
     return failure and failure["code"] == "gpu_fault" and not failure["retryable"]
 
 
+_MAY_BE_THE_MODES = ("illegal access", "hang", "stuck", "stopped")
+
+
 def _changes_only_what_was_at_fault(world, host):
     faults = set(host.faults.start)
     deaths = {engine.death.how for engine in _lost_engines(host)}
     served = [engine for engine in host.engines if engine.ready_s]
+    faults_of_kernels = [engine for engine in _lost_engines(host) if engine.death.how in _MAY_BE_THE_MODES]
     kills = [engine for engine in _lost_engines(host) if engine.death.how == "killed" and not engine.ready_s]
     if len(faults - {"slow"}) > 1 or len(kills) > 1:  # then a guess that did not help cannot always be told
         faults |= {"feature segfaults", "two cards fail", "compile choice fails"}
@@ -242,7 +246,8 @@ def _changes_only_what_was_at_fault(world, host):
             yield f"drops the features {sorted(dropped)}"
         if engine.gpus != 2 and "two cards fail" not in faults:
             yield "leaves a card idle"
-        if "compilation-config" not in engine.flags and "compile choice fails" not in faults:
+        may_leave_fast = "compile choice fails" in faults or len(faults_of_kernels) >= 2
+        if "compilation-config" not in engine.flags and not may_leave_fast:
             yield "compiles"
         if "max-num-seqs" in engine.flags and "needs memory" not in faults and "oom" not in deaths:
             yield "shrinks the batch"

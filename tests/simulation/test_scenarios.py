@@ -1,16 +1,18 @@
 """Single scenarios, with what exactly is to come of each. Every one is also held to the four rules."""
 
+import itertools
 import random
 
 import pytest
 
+from tests.simulation import world as world_module
 from tests.simulation.rules import breaches
 from tests.simulation.scenario import POISONS, SOCKET_ENDS, Event, HostFaults, Request, Scenario
 from tests.simulation.world import play
 from vllm_worker.config.features import FEATURES
 from vllm_worker.failures import Failure
 from vllm_worker.serving.metrics import Metrics
-from vllm_worker.startup import launcher
+from vllm_worker.startup.preparer import Preparer
 from vllm_worker.supervision.culprits import REMEMBER_S
 from vllm_worker.supervision.search import MAX_TURN_S
 
@@ -249,14 +251,14 @@ def test_an_error_of_the_settings_is_final_once_plain_vllm_has_it_too():
 
 
 def test_a_fault_that_can_pass_is_looked_at_again(monkeypatch):
-    prepare, failures = launcher.Launcher.prepare, [Failure("disk_full", "It is full.", "Free it.")]
+    prepare, failures = Preparer.prepare, [Failure("disk_full", "It is full.", "Free it.")]
 
-    async def prepare_on_a_full_disk(self, precautions):
+    async def prepare_on_a_full_disk(self):
         if failures:
             raise failures.pop()
-        await prepare(self, precautions)
+        await prepare(self)
 
-    monkeypatch.setattr(launcher.Launcher, "prepare", prepare_on_a_full_disk)
+    monkeypatch.setattr(Preparer, "prepare", prepare_on_a_full_disk)
     world = play(Scenario(jobs(1) + jobs(1, at_s=70)))
     assert outcomes(world) == [("disk_full", False), True]
 
@@ -292,3 +294,16 @@ def test_long_jobs_after_short_ones_go_to_the_idle_worker():
 def test_a_job_that_is_delivered_twice_runs_once():
     world = played([*jobs(1, **LONG), Event(5, "deliver again", 0)])
     assert [len(delivery.runs_s) for delivery in world.jobs[0].deliveries] == [1]
+
+
+@pytest.mark.parametrize(("how", "is_fast"), [("illegal access", False), ("hang", False), ("killed", True)])
+def test_a_second_fault_of_the_kernels_leaves_the_fast_mode(how, is_fast):
+    events = jobs(1, **LONG) + death(how, 20) + jobs(1, at_s=900, **LONG) + death(how, 905)
+    engines = played(events).host.engines
+    assert ["compilation-config" in engine.flags for engine in engines] == [True, True, is_fast]
+
+
+def test_a_kill_that_the_cgroup_has_counted_is_a_lack_of_the_hosts_memory(monkeypatch, caplog):
+    monkeypatch.setattr(world_module, "oom_kills", itertools.count().__next__)
+    played(jobs(1, **LONG) + death("killed", 20))
+    assert "host_out_of_memory" in caplog.text

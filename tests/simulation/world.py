@@ -32,7 +32,8 @@ from vllm_worker.engine.diagnosis.causes import diagnose_death
 from vllm_worker.fit.verdict import make_plan
 from vllm_worker.serving.queue import Dispatcher
 from vllm_worker.serving.worker import Worker
-from vllm_worker.startup import launcher, preflight
+from vllm_worker.startup import preflight, preparer, processes
+from vllm_worker.startup.launcher import Launcher
 from vllm_worker.startup.prepared import Prepared
 from vllm_worker.startup.time_limit import DEFAULT_LIMIT_S
 from vllm_worker.supervision.supervisor import State, Supervisor
@@ -88,7 +89,7 @@ class Host:
         self.exit_code = None
 
         self.api = JobApi(world.queue, self)
-        self.supervisor = Supervisor(launcher.Launcher(self, {}), world.settings, DEFAULT_LIMIT_S)
+        self.supervisor = Supervisor(Launcher(self, preparer.Preparer(self, {})), world.settings, DEFAULT_LIMIT_S)
         self.worker = Worker(self.supervisor, world.settings, clock=self.clock)
         self.supervisor.on_change = self._on_change
         self.main = asyncio.create_task(self._live(), context=self.context)
@@ -287,6 +288,10 @@ class AdapterStore:
         return folder
 
 
+def oom_kills():
+    return 0
+
+
 def play(scenario):
     """Gives the world as it is afterwards."""
     world, loop = World(scenario), Loop()
@@ -299,9 +304,9 @@ def play(scenario):
         (time, "monotonic", loop.real_time),
         (asyncio.Handle, "_run", run_unless_paused),
         (preflight, "prepare", download),
-        (launcher, "read_deployment", lambda *arguments: prepared().deployment),
-        (launcher, "probe", lambda *arguments: prepared().case.hardware),
-        (engine_process, "oom_kills", lambda: 0),
+        (preparer, "read_deployment", lambda *arguments: prepared().deployment),
+        (processes, "probe", lambda *arguments: prepared().case.hardware),
+        (engine_process, "oom_kills", oom_kills),
         (log_reader, "pass_on", lambda line: None),
         (stall, "counters_of", _usage_of),
         (causes, "diagnose_death", _diagnose_death),

@@ -11,7 +11,8 @@ from vllm_worker.config.deployment import read_deployment
 from vllm_worker.config.schema import WITHOUT_ENGINE
 from vllm_worker.fit.hardware import find_hardware
 from vllm_worker.fit.verdict import make_plan
-from vllm_worker.startup.compile_cache import CompileCache, cache_of_plan, with_stored_cache
+from vllm_worker.startup.cache_of_a_plan import cache_of_plan, with_stored_cache
+from vllm_worker.startup.compile_cache import CompileCache
 
 GRAPH = "torch_compile_cache/key/graph.py"
 OF_COMPILERS = ("TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "CUDA_CACHE_PATH")

@@ -90,7 +90,7 @@ def test_when_the_time_is_up_only_what_the_evidence_points_to_is_tried():
 
 def test_no_choice_is_taken_back_for_a_full_disk():
     tried = attempts_while(Failure("disk_full", "", ""), CHOSEN)
-    assert [each.withdrawn for each in tried] == [set(), {FEATURES_CHOICE}]
+    assert [each.withdrawn for each in tried] == [set()]
 
 
 def test_a_restart_keeps_the_plan_and_loses_its_features_only_if_it_fails_twice():
@@ -113,4 +113,4 @@ def test_fuzz_a_start_ends_and_nothing_is_blamed_before_plain_vllm_has_failed(fa
         failed.append(FailedStart(precautions, chance.choice(failures)))
         precautions = after_failed_starts(failed, CHOSEN)
         assert len(failed) < 20
-    assert any(start.precautions.is_plain for start in failed)
+    assert failed[-1].failure.code == "disk_full" or any(start.precautions.is_plain for start in failed)

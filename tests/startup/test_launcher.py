@@ -19,19 +19,23 @@ from vllm_worker import logs
 from vllm_worker.config.schema import shipped_schema
 from vllm_worker.engine.engine_process import EngineProcess
 from vllm_worker.failures import Failure
-from vllm_worker.startup import launcher, preflight, volume
+from vllm_worker.model import download
+from vllm_worker.startup import preflight, processes, rehearsal, volume
 from vllm_worker.startup.launcher import Launcher
 from vllm_worker.startup.precautions import Precautions
+from vllm_worker.startup.preparer import Preparer
 
 
 class Spawner:
     began_s = 0
+    has_imported = True
 
     def __init__(self, environ, home):
         self.schema = shipped_schema()
         self.environ = environ
         self.installation = lambda: SimpleNamespace(home=home, kernels=home)
         self.host = SimpleNamespace(faults=HostFaults(), engines=[], chance=random.Random(0), is_leaving=True)
+        self.host.disk_is_full_until_s = 0
 
     def fork_server(self, features, cured):
         return ForkServer(self.host, cured)
@@ -55,25 +59,29 @@ async def start(own_hub, disk, mount, monkeypatch):
     async def start(precautions=None, before_the_launch=lambda: None, **env):
         environ = {"MODEL_NAME": "org/model", "BASE_PATH": str(mount), "XDG_CACHE_HOME": str(disk)} | env
         asyncio.get_running_loop().listeners = {}
-        start.launcher = Launcher(Spawner(environ, disk), environ)
+        start.spawner = Spawner(environ, disk)
+        start.preparer = Preparer(start.spawner, environ)
+        launcher = Launcher(start.spawner, start.preparer)
         try:
-            await start.launcher.prepare(None)
+            await start.preparer.prepare()
             before_the_launch()
-            engine = await start.launcher.launch(precautions or Precautions())
-            if start.launcher._publishing:
-                await start.launcher._publishing
+            engine = await launcher.launch(precautions or Precautions())
+            if start.preparer._publishing:
+                await start.preparer._publishing
             return engine
         finally:
-            await start.launcher.close()
+            await launcher.close()
 
     async def is_healthy(self):
-        return await self._listening.wait()
+        await self._listening.wait()
+        self.output.end_of_start()
+        return True
 
     own_hub.repos["org/model"] = Repo(repo_files())
     monkeypatch.setenv("XDG_CACHE_HOME", str(disk))
     monkeypatch.setattr(logs, "_warned_of", set())
     monkeypatch.setattr(preflight, "probe", lambda *arguments: card(44))
-    monkeypatch.setattr(launcher, "probe", lambda *arguments: card(44))
+    monkeypatch.setattr(processes, "probe", lambda *arguments: card(44))
     monkeypatch.setattr(EngineProcess, "_is_healthy_once_listening", is_healthy)
     monkeypatch.setattr(EngineProcess, "is_down", lambda self: asyncio.sleep(0, False))
     monkeypatch.setattr(volume, "HANG_AFTER_S", 0.2)
@@ -120,7 +128,7 @@ async def test_a_volume_that_is_broken_or_hung_costs_one_warning(start, spoil, d
     engine = await start(HF_HOME=str(disk.with_name("volume") / "hf"))
     assert Path(engine.options["model"]).is_relative_to(disk)
     assert len([each for each in warnings_in(caplog) if "volume" in each]) == 1
-    assert "HF_HOME" not in start.launcher._spawner.environ
+    assert "HF_HOME" not in start.spawner.environ
 
 
 @pytest.mark.parametrize("disk_is_full_too", [False, True])
@@ -161,7 +169,54 @@ async def test_a_model_that_lives_on_such_a_volume_fails_as_retryable(start, spo
 )
 async def test_an_archive_is_stored_only_if_the_start_could_compile(start, mount, precautions, is_stored):
     def build_a_kernel():
-        write_files(start.launcher._cache.root, {"triton/key/kernel": b"built"})
+        write_files(start.preparer.cache.root, {"triton/key/kernel": b"built"})
 
     await start(precautions, build_a_kernel, START_MODE="throughput")
     assert bool(list(mount.glob("vllm-cache/*/*.zip"))) == is_stored
+
+
+@pytest.fixture
+async def during_a_long_download(start, own_hub, monkeypatch):
+    """Gives the engine that serves, and all that were started. The weights wait until `ends_when` holds."""
+
+    async def during_a_long_download(ends_when, faults=(), **env):
+        own_hub.held = {"model.safetensors"}
+        starting = asyncio.create_task(start(**env))
+        await asyncio.sleep(0)
+        host = start.spawner.host
+        host.faults = HostFaults(start=faults)
+        async with asyncio.timeout(10):
+            while not ends_when(host.engines):
+                await asyncio.sleep(0.01)
+        host.faults = HostFaults()
+        own_hub.held.clear()
+        return await starting, host.engines
+
+    monkeypatch.setattr(download, "_SAMPLE_S", 0)
+    monkeypatch.setattr(download, "_TICK_S", 0.02)
+    monkeypatch.setattr(rehearsal, "_HIDES_A_COMPILE_S", 20)  # a few bytes, at the least rate, take that long
+    return during_a_long_download
+
+
+def has_ended(engines):
+    return engines and engines[0].state == "dead"
+
+
+async def test_a_long_download_hides_the_compile_and_the_real_engine_is_another(during_a_long_download):
+    engine, (dummy, real) = await during_a_long_download(has_ended)
+    assert dummy.ready_s is not None
+    assert dummy.flags | {"uds": ""} == real.flags | {"uds": "", "load-format": "dummy"}
+    assert "compilation_config" not in engine.options
+
+
+@pytest.mark.parametrize(("ends_when", "faults"), [(has_ended, ("needs memory",)), (bool, ("always hangs",))])
+async def test_a_rehearsal_that_fails_or_is_too_slow_changes_nothing(during_a_long_download, caplog, ends_when, faults):
+    engine, (dummy, real) = await during_a_long_download(ends_when, faults)
+    assert (dummy.ready_s, "load-format" in real.flags) == (None, False)
+    assert engine.options["compilation_config"]["mode"] == 0
+    assert warnings_in(caplog) == []
+
+
+async def test_a_short_download_is_not_rehearsed(start):
+    await start()
+    assert len(start.spawner.host.engines) == 1

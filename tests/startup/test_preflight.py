@@ -56,11 +56,11 @@ def prepare(own_hub, schema, tmp_path, monkeypatch):
     (tmp_path / "volume").mkdir()
     own_hub.repos["org/base"] = Repo(dict(BASE))
 
-    def prepare(model="org/base", files=None, on_set_up=lambda prepared: None, **env):
+    def prepare(model="org/base", files=None, before_weights=lambda *_: None, **env):
         if files:
             own_hub.repos["/".join(model.split(":")[0].split("/")[:2])] = Repo(files)
         env = {"MODEL_NAME": model, "BASE_PATH": str(tmp_path / "volume")} | env
-        return preflight.prepare(env, schema.as_in_image(), on_set_up=on_set_up)
+        return preflight.prepare(env, schema.as_in_image(), before_weights=before_weights)
 
     return prepare
 
@@ -144,12 +144,12 @@ def test_a_reasoning_parser_that_would_take_the_whole_reply_is_refused(prepare):
     assert prepare(REASONING_PARSER="qwen3", FIT_CHECK="warn").options["reasoning_parser"] == "qwen3"
 
 
-def test_an_engine_sets_up_during_the_download_whatever_the_weights_are_called(prepare):
+def test_a_rehearsal_can_begin_during_the_download_whatever_the_weights_are_called(prepare):
     early = []
     index = json.dumps({"weight_map": {"a": "layers-0.safetensors"}}).encode()
     files = BASE | {"layers-0.safetensors": BASE[WEIGHTS], "model.safetensors.index.json": index}
     del files[WEIGHTS]
-    prepare("org/layers", files, on_set_up=early.append)
+    prepare("org/layers", files, before_weights=lambda *both: early.append(both))
     assert len(early) == 1
 
 

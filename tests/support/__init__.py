@@ -15,7 +15,7 @@ CUDA_FEATURES = [
     "prebuilt_kernels",
     "fork",
     "cuda_start",
-    "early_setup",
+    "rehearsal",
     "kv_size",
     "fused_norm",
     "guards",
@@ -23,4 +23,4 @@ CUDA_FEATURES = [
     "pacing",
     "resume",
 ]
-CPU_FEATURES = ["evidence", "fork", "cpu_start", "early_setup", "guards", "usage", "pacing", "resume"]
+CPU_FEATURES = ["evidence", "fork", "cpu_start", "guards", "usage", "pacing", "resume"]

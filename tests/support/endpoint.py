@@ -44,7 +44,6 @@ class Deployed:
     def __init__(self):
         self.interfere = None  # an aiohttp middleware, while a test wants the job API to misbehave
         self.pinged_ids = set()
-        self.open_polls = 0
         self.workers_asked_for = set()
 
     def attach(self, url, worker):
@@ -105,11 +104,7 @@ def deployed(env, command=HANDLER):
         if request.method == "POST" and "/openai/" in request.path:
             endpoint.workers_asked_for.add(request.headers.get("X-Runpod-Worker-Id"))
         interfere = endpoint.interfere if request.path.startswith("/worker/") else None
-        endpoint.open_polls += "/job-take" in request.path
-        try:
-            return await (interfere(request, handler) if interfere else handler(request))
-        finally:
-            endpoint.open_polls -= "/job-take" in request.path
+        return await (interfere(request, handler) if interfere else handler(request))
 
     with (
         in_thread(local_endpoint(middlewares=[hook])) as local,

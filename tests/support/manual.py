@@ -7,8 +7,11 @@ from tests.support import ROOT
 from tests.support.processes import run
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def blocks(page, language, heading=None):
+    text = (ROOT / page).read_text()
+    if heading:
+        text = text.split(f"# {heading}\n")[1].split("\n##")[0]
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def guide(name):

@@ -75,9 +75,8 @@ async def scripted(schema, serve=None, facts=FACTS, metadata=None, tools_refusal
             options=deployment.options,
             tools_refusal=tools_refusal,
         )
-        launcher = SimpleNamespace(
-            prepare=lambda _: asyncio.sleep(0), launch=lambda _: asyncio.sleep(0, engine), close=process.client.close
-        )
+        launcher = SimpleNamespace(launch=lambda _: asyncio.sleep(0, engine), close=process.client.close, choices=[])
+        launcher.preparer = SimpleNamespace(prepare=lambda: asyncio.sleep(0))
         world.worker = Worker(Supervisor(launcher, deployment.settings), deployment.settings, deployment.env)
         world.main = asyncio.create_task(world.worker.run(serve or (lambda worker: worker.ending.wait())))
         try:

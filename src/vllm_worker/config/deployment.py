@@ -23,7 +23,6 @@ from vllm_worker.config.values import (
     parse_choice,
     parse_keys,
     parse_list,
-    parse_object,
     tidy,
     unquote,
     variable_name,
@@ -285,11 +284,9 @@ class _Reader:
         for flag_name, key in _SPECULATIVE_SHORTHANDS.items():
             if flag_name in options:
                 options["speculative_config"] = options.get("speculative_config", {}) | {key: options.pop(flag_name)}
-        for_the_template = self.parse("DEFAULT_CHAT_TEMPLATE_KWARGS", parse_object) or {}
         if not settings.enable_thinking:  # templates have one name or the other for it
-            for_the_template = {"enable_thinking": False, "thinking": False} | for_the_template
-        if for_the_template:
-            options["default_chat_template_kwargs"] = for_the_template
+            stated = options.get("default_chat_template_kwargs", {})
+            options["default_chat_template_kwargs"] = {"enable_thinking": False, "thinking": False} | stated
         if settings.custom_chat_template:
             options |= self._chat_template(settings.custom_chat_template)
         return options

@@ -13,7 +13,7 @@ FEATURES = (
     "fork",
     "cuda_start",
     "cpu_start",
-    "early_setup",
+    "rehearsal",
     "kv_size",
     "fused_norm",
     "guards",

@@ -25,6 +25,7 @@ class Image:
     parsers: dict[str, list[str | None]] = field(default_factory=dict)  # of its recipes, by architecture
     names: dict[str, list[str]] = field(default_factory=dict)  # by the fields of a Schema, such as tool_parsers
     reasoning_tokens: dict[str, list[str]] = field(default_factory=dict)
+    least_capabilities: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def read(cls, file: Path) -> "Image":

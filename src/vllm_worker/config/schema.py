@@ -39,6 +39,7 @@ class Schema:
     request_fields: dict[str, frozenset[str]] = field(default_factory=dict)  # by route
     template_folders: tuple[Path, ...] = ()
     reasoning_tokens: dict[str, list[str]] = field(default_factory=dict)  # what a parser needs in the vocabulary
+    least_capabilities: dict[str, float] = field(default_factory=dict)  # by the method of quantization
     is_elsewhere: bool = False  # it stands for the image, whose files are not on this machine
     gaps: tuple[str, ...] = ()  # what the worker does without on this vLLM, as sentences
     variables: dict[str, str] = field(default_factory=dict)  # the kinds of vLLM's own, for config/vllm_variables.py
@@ -90,6 +91,7 @@ def parse_schema(text: str) -> Schema:
         template_folders=tuple(map(Path, dump.get("template_folders", ()))),
         reasoning_tokens=dump.get("reasoning_tokens", {}),
         variables=dump.get("variables", {}),
+        least_capabilities=dump.get("least_capabilities", {}),
         request_fields={route: frozenset(fields) for route, fields in dump["request_fields"].items()},
         gaps=tuple(dump.get("gaps", ())),
         **names,
@@ -146,7 +148,8 @@ WITHOUT_ENGINE = Schema(
 @functools.cache
 def shipped_schema(image: images.Image = images.DEFAULT) -> Schema:
     """Returns the flags of an image's vLLM, for where that is not installed."""
-    return replace(WITHOUT_ENGINE, version=image.vllm, flags=_flags(image.flags), variables=image.variables)
+    of_the_image = replace(WITHOUT_ENGINE, version=image.vllm, flags=_flags(image.flags))
+    return replace(of_the_image, variables=image.variables, least_capabilities=image.least_capabilities)
 
 
 @functools.cache

@@ -31,6 +31,7 @@ _BETWEEN_LOOKS_S = 2
 _TOKENS_FOR_A_SHORT_ANSWER = 1024  # a model may think first
 _SHORT_QUESTION = "Who are you? Answer in one sentence."
 _MOST_ADAPTERS = 8
+_LEAST_TOKENS_FOR_AN_ADAPTER = 64
 _TOKENS_FOR_A_CALL = 512  # a model may think first
 _QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -88,6 +89,7 @@ class _Checks:
         self._has_queue = True
         self._chats = True
         self._context = 0
+        self._answer_tokens = _TOKENS_FOR_A_SHORT_ANSWER  # until the model has shown what it needs
         self.sample = TEXT
 
     def in_order(self, is_full: bool) -> Iterator[Callable[[], None]]:
@@ -172,6 +174,7 @@ class _Checks:
         if _missing_setting(reply) == "CUSTOM_CHAT_TEMPLATE":
             self._chats = False
             return self._remark("The model has no chat template, so it serves only prompts.")
+        self._answer_tokens = max(_LEAST_TOKENS_FOR_AN_ADAPTER, 4 * reply.get("usage", {}).get("completion_tokens", 0))
         return self._remark(f"Asked who it is, it says: {quoted(self._judged(reply, 'The model'), 300)}")
 
     def adapters(self) -> None:
@@ -185,7 +188,7 @@ class _Checks:
             self._remark(f"Only the first {_MOST_ADAPTERS} of {len(self._adapters)} adapters are called.")
 
     def _short_question(self) -> Json:
-        tokens = min(_TOKENS_FOR_A_SHORT_ANSWER, self._context // 2 or _TOKENS_FOR_A_SHORT_ANSWER)
+        tokens = min(_TOKENS_FOR_A_SHORT_ANSWER, self._answer_tokens, self._context // 2 or self._answer_tokens)
         return {"messages": [{"role": "user", "content": _SHORT_QUESTION}], "max_tokens": tokens, "seed": 0}
 
     def _judged(self, reply: Json, who: str) -> str:

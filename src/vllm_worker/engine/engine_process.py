@@ -1,7 +1,6 @@
 """One life of the engine: from the fork to the diagnosis of its death."""
 
 import asyncio
-import json
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -40,7 +39,6 @@ class EngineProcess:
         self._settings = settings
         # Socket paths are limited to 107 bytes, and TMPDIR can be long.
         self._folder = Path(tempfile.mkdtemp(prefix="vllm-worker-", dir="/tmp"))
-        self._hold_file = self._folder / "hold"
         self.socket_path = self._folder / "engine.sock"
         self.client = Client(self.socket_path)
         wants_all = tidy(server.environ).get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG"
@@ -64,26 +62,13 @@ class EngineProcess:
         server.on_output = self.output.add
         server.listen()
 
-    def begin(self, spec: protocol.Spec, headers: dict[str, Any] | None = None) -> None:
-        """With `headers`, the weights are still downloading, and the engine waits for them until `becomes_ready`."""
+    def begin(self, spec: protocol.Spec) -> None:
         spec = replace(spec, arguments=[*spec.arguments, f"--uds={self.socket_path}"])
-        if headers is not None:
-            self._hold_file.write_text(json.dumps(headers))
-            self.output.hold()
-            spec = replace(spec, env=spec.env | {protocol.HOLD_VARIABLE: str(self._hold_file)})
         self._is_forked = "fork" in spec.features
         spec.write(self._folder / "spec.json")
         self._server.fork(self._folder / "spec.json")
 
-    @property
-    def is_held(self) -> bool:
-        """Says whether it waits for its weights, with nothing gone wrong."""
-        return self._hold_file.exists() and not (self.down.is_set() or self._listening.is_set())
-
     async def becomes_ready(self, limits: stall.Limits) -> bool:
-        if self._hold_file.exists():
-            self._hold_file.unlink()
-            self.output.go_on()
         return await first_of(self._is_healthy_once_listening(), self._watch_start(limits)) is True
 
     async def _is_healthy_once_listening(self) -> bool:

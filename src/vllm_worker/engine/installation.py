@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from vllm_worker import __version__
 from vllm_worker.config.schema import Schema, parse_schema, shipped_schema
 from vllm_worker.config.values import tidy
 from vllm_worker.config.vllm_variables import as_vllm_reads_them
+from vllm_worker.cores import usable_cores
 from vllm_worker.failures import Code, Failure, quoted
 
 LAUNCHER = Path(__file__).parents[1] / "inside" / "launch.py"
@@ -169,5 +169,4 @@ def engine_environment(environ: Mapping[str, str], schema: Schema | None) -> dic
 
 def _cpu_defaults() -> dict[str, str]:
     """The model runs inside EngineCore, as it does on one GPU, and one core is left for everything else."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(max(1, cores - 1))}
+    return {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(max(1, usable_cores() - 1))}

@@ -8,8 +8,8 @@ from vllm_worker.engine.log_privacy import Censor
 from vllm_worker.engine.protocol import FATAL_MESSAGES
 from vllm_worker.logs import pass_on, progress, redact
 
-# A list of routes that callers cannot reach, a dump that holds parts of requests, and an echo of `early_setup`.
-_DROPPED = re.compile(r"\] (Route: |Available routes are|Dumping scheduler output|Load format .* is already reg)")
+# A list of routes that callers cannot reach, and a dump that holds parts of requests.
+_DROPPED = re.compile(r"\] (Route: |Available routes are|Dumping scheduler output)")
 # A start that hangs goes on printing these.
 _NO_PROGRESS = re.compile(r"No available shared memory broadcast block|Waiting for|Still waiting")
 _PHASE_STARTS = (
@@ -45,17 +45,7 @@ class LogReader:
         self.shards_loaded = 0
         self._phase_began = time.monotonic()
         self._is_starting = True
-        self._is_held = False
-
-    def hold(self) -> None:
-        """The download is what the start waits for, so that is what is shown and timed."""
-        self._is_held = True
-
-    def go_on(self) -> None:
-        self._is_held = False
-        self.phase_s = dict.fromkeys(self.phase_s, 0.0)
-        self._phase_began = time.monotonic()
-        progress(phase=self.phase)
+        self.is_muted = False  # a rehearsal's errors must not be taken for those of the start
 
     def end_of_start(self) -> None:
         self.enter("ready")
@@ -68,7 +58,7 @@ class LogReader:
             self.phase = phase
             self._phase_began = now
             self.progress += 1
-            if not self._is_held:
+            if not self.is_muted:
                 progress(phase=phase)
 
     def add(self, line: str) -> None:
@@ -76,7 +66,7 @@ class LogReader:
             return
         line = redact(line)
         safe = self._censor.safe(line) if self._censor and not self._is_starting else line
-        if safe is not None:
+        if safe is not None and not self.is_muted:
             pass_on(safe)
         self.tail.append(line[:4000])
         if "ERROR" in line:

@@ -6,7 +6,6 @@ pipe. Requests are ordinary HTTP, with a header more for each feature that has b
 
 import json
 import os
-import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -14,7 +13,7 @@ from typing import Any, get_args
 # Variables, as they also reach the processes that vLLM spawns.
 PIPE_VARIABLE = "WORKER_MESSAGES_PIPE"
 FEATURES_VARIABLE = "WORKER_FEATURES"  # those that are on
-HOLD_VARIABLE = "WORKER_HOLD_FILE"  # the file exists while the weights download, and has their headers by folder
+REHEARSAL_VARIABLE = "WORKER_IS_A_REHEARSAL"
 KERNELS_VARIABLE = "WORKER_KERNELS_FOR"  # a KernelOrder, as JSON
 MAX_PROMPTS_VARIABLE = "WORKER_MAX_PROMPTS"
 GRAMMAR_MS_VARIABLE = "WORKER_GRAMMAR_MS_PER_TOKEN"
@@ -50,8 +49,6 @@ FATAL_MESSAGES = (
 )
 # But a model worker says the same when one of these calls fails, which a running engine survives.
 SURVIVED_CALLS = frozenset(("add_lora", "remove_lora", "pin_lora"))
-
-_LOOK_AGAIN_S = 0.02
 
 
 @dataclass(frozen=True)
@@ -110,6 +107,7 @@ class Facts:
     features: tuple[str, ...] = ()
     vocabulary: int = 0
     embedding_size: int = 0
+    breakable_graph_tokens: int = 0  # of the largest step that has such a graph, or 0 if none has
 
 
 @dataclass(frozen=True)
@@ -166,11 +164,6 @@ def decode(line: str) -> Message | None:
     values = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
     message: Message = _BY_NAME[name](**values)
     return message
-
-
-def wait_for_weights() -> None:
-    while HOLD_VARIABLE in os.environ and Path(os.environ[HOLD_VARIABLE]).exists():
-        time.sleep(_LOOK_AGAIN_S)
 
 
 def is_portable(entry: str) -> bool:

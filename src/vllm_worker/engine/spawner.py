@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import select
 import signal
 import subprocess
 import tempfile
@@ -49,6 +50,10 @@ class Spawner:
         )
         self.schema = self.installation().describe()
         return self.schema
+
+    @property
+    def has_imported(self) -> bool:
+        return self._server is not None and not self._server.ended and self._server.has_spoken
 
     def fork_server(self, features: Sequence[str] = FEATURES, cured: Mapping[str, str] | None = None) -> "ForkServer":
         """Returns the running one if it suits. vLLM reads some of the variables that cures set as it is imported."""
@@ -108,6 +113,11 @@ class ForkServer:
     @property
     def pid(self) -> int:
         return self._process.pid
+
+    @property
+    def has_spoken(self) -> bool:
+        """Its first message ends its imports. This reads nothing, which is left to the first engine."""
+        return self.imported or bool(select.select([self._messages_fd], [], [], 0)[0])
 
     def listen(self) -> None:
         if not self._readers:

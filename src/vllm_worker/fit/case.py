@@ -10,6 +10,7 @@ from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import Options
 from vllm_worker.config.front_end import is_on
 from vllm_worker.config.schema import WITHOUT_ENGINE, Schema
+from vllm_worker.config.settings import VARIABLES
 from vllm_worker.config.values import parse_int
 from vllm_worker.fit.hardware import Hardware
 from vllm_worker.model.parts import Metadata
@@ -55,6 +56,8 @@ class Case:
     is_serverless: bool = True
     has_stored_cache: bool = False  # of compiled code for this plan
     has_fused_norm: bool = True  # the feature
+    download_hides_the_compile: bool = False
+    vllms_variables: tuple[str, ...] = ()  # the names of those that are set
     never_stops: bool = False  # it is one of an endpoint's active workers
 
     @classmethod
@@ -76,6 +79,7 @@ class Case:
             adapters_on_request=bool(settings.lora_sources),
             start_mode=settings.start_mode,
             is_serverless=_starts_often(deployment),
+            vllms_variables=tuple(name for name in env if name.startswith("VLLM_") and name not in VARIABLES),
             has_fused_norm="fused_norm" in settings.features,
         )
 
@@ -114,7 +118,7 @@ _HARMLESS = re.compile(
     |schedul\w+|renderer_num_workers|kv_offloading_size|ray_workers_use_nsight|master_\w+|fail_on_environ_validation)""",
     re.VERBOSE,
 )
-_HARMLESS_GROUPS = ("Frontend", "ObservabilityConfig", "LoggingConfig")
+OUTSIDE_THE_ENGINE = ("Frontend", "ObservabilityConfig", "LoggingConfig")
 _SIZED_KV_DTYPES = re.compile(r"auto|b?float16|fp8(_e\dm\d|_inc|_ds_mla)?")
 _UNSIZED_METHODS = ("torchao", "humming", "online", "experts_int8", "nvfp4_per_token", "mxfp4")
 # With one of these, vLLM builds another model than the files at hand describe.
@@ -138,7 +142,7 @@ def unknowns(case: Case) -> list[str]:
 
 def _is_unknown(name: str, value: object, case: Case) -> bool:
     flag = case.schema.flags.get(name)
-    if name in _MODELLED.split() or name == "chat_template" or (flag and flag.group in _HARMLESS_GROUPS):
+    if name in _MODELLED.split() or name == "chat_template" or (flag and flag.group in OUTSIDE_THE_ENGINE):
         return False
     is_default = value in (False, "auto") or (name == "nnodes" and value == 1)  # as forms send them
     return not is_default and not _HARMLESS.fullmatch(name)

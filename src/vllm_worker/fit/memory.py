@@ -1,5 +1,7 @@
 """Where one GPU's memory goes. docs/internals/estimates.md gives the evidence."""
 
+import math
+import re
 from dataclasses import dataclass
 
 from vllm_worker.config.flags import Options
@@ -26,6 +28,9 @@ _GRAPH_BYTES_PER_LAYER = 0.0125 * GIB  # at 256 sequences
 _GEMMA4_VIDEO_TOKENS = 2496  # vLLM makes its step long enough for one
 _SPARSE_FP8_VALUE_BYTES = 656 / 576  # with scales, and the rotary part in 16 bits
 _STATE_DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_MXFP4_VALUE_BYTES = 17 / 32
+_NCCL_GIB = {8.0: 0.5, 9.0: 1.7, 10.0: 1.7, 10.3: 1.7}  # its buffers, by the capability of cards with NVLink
+_NCCL_WITHOUT_NVLINK_GIB = 0.1
 _CPU_RUNTIME_BYTES = 1.0 * GIB
 
 
@@ -45,6 +50,7 @@ class Budget:
     fixed_kv_bytes: float | None
     kv_layout: KvLayout
     offloaded_bytes: float = 0
+    compilers_bytes: float = 0  # what a start that does not compile would need beyond this, should it have to after all
 
     @property
     def overhead_bytes(self) -> float:
@@ -75,7 +81,14 @@ def batch_limits(options: Options, hardware: Hardware) -> Batch:
     return Batch(tokens, options.get("max_num_seqs", min(tokens, default.sequences)))
 
 
-def estimate(metadata: Metadata, options: Options, hardware: Hardware, *, sized_after_warmup: bool) -> Budget:
+def estimate(
+    metadata: Metadata,
+    options: Options,
+    hardware: Hardware,
+    *,
+    sized_after_warmup: bool,
+    is_never_compiled: bool = False,
+) -> Budget:
     checkpoint = metadata.checkpoint
     shape = metadata.checkpoint.shape
     chosen = precision(checkpoint, options, hardware)
@@ -94,6 +107,9 @@ def estimate(metadata: Metadata, options: Options, hardware: Hardware, *, sized_
     asked_context = options.get("max_model_len", 0)
     context = asked_context if asked_context > 0 else checkpoint.context_limit or 0
     activation_bytes = _activation_bytes(shape, batch, chosen, options, tensor, context) if shape else GIB
+    with_the_compiler_bytes = max(activation_bytes, _compilers_peak_bytes(shape, chosen, options))
+    if options.get("compilation_config", {}).get("mode") != 0 and not is_never_compiled:
+        activation_bytes = with_the_compiler_bytes
     has_graphs = on_gpu and not options.get("enforce_eager")
     fixed_kv_bytes = options.get("kv_cache_memory_bytes")
     blocks = options.get("num_gpu_blocks_override")
@@ -108,6 +124,7 @@ def estimate(metadata: Metadata, options: Options, hardware: Hardware, *, sized_
         fixed_kv_bytes=fixed_kv_bytes,
         kv_layout=layout,
         offloaded_bytes=offloaded,
+        compilers_bytes=0 if is_never_compiled else with_the_compiler_bytes - activation_bytes,
     )
 
 
@@ -121,7 +138,7 @@ def _kv_layout(metadata: Metadata, options: Options, hardware: Hardware, chosen:
     if text_config(metadata.checkpoint.config).get("use_bidirectional_attention") == "vision":  # as in Gemma 4
         has_long_blocks = hardware.capability == 10.0 or (hardware.capability == 9.0 and chosen.kv_value_bytes == 1)
         block_tokens = 64 if has_long_blocks else block_tokens
-        if "max_num_batched_tokens" not in options and not options.get("language_model_only"):
+        if "max_num_batched_tokens" not in options and takes(options, "video"):
             step_tokens = max(step_tokens, _GEMMA4_VIDEO_TOKENS)
     return KvLayout(
         caches,
@@ -182,10 +199,33 @@ def _allowed_bytes(options: Options, hardware: Hardware, activation_bytes: float
 
 def _weight_bytes(checkpoint: Checkpoint, chosen: Precision, options: Options) -> float:
     weights = checkpoint.weights
-    kept_share = 1 - weights.encoder_share if options.get("language_model_only") else 1
+    kept_share = 1 - weights.encoder_share if is_text_only(checkpoint, options) else 1
     if chosen.online_bits:
         weights = quantized_weights(checkpoint.shape, weights.float_values, chosen.online_bits, guessed=False)
-    return (weights.float_values * chosen.value_bytes + weights.packed_bytes) * kept_share
+    size_bytes = weights.float_values * chosen.value_bytes + weights.packed_bytes
+    return (size_bytes + _padding_bytes(checkpoint, chosen)) * kept_share
+
+
+def _padding_bytes(checkpoint: Checkpoint, chosen: Precision) -> float:
+    """The kernels for MXFP4 experts round both of their widths up, and gpt-oss's 2,880 is far from round."""
+    shape = checkpoint.shape
+    if not (shape and shape.experts and chosen.method == "mxfp4"):
+        return 0
+    expert_width = shape.ffn_width / max(1, shape.active_experts)
+    padded = 256 * math.ceil(shape.hidden / 256) * 128 * math.ceil(expert_width / 128)
+    return shape.expert_parameters * (padded / (shape.hidden * expert_width) - 1) * _MXFP4_VALUE_BYTES
+
+
+def takes(options: Options, modality: str) -> bool:
+    limit = options.get("limit_mm_per_prompt", {}).get(modality)
+    count = limit.get("count") if isinstance(limit, dict) else limit
+    return not options.get("language_model_only") and count != 0
+
+
+def is_text_only(checkpoint: Checkpoint, options: Options) -> bool:
+    """vLLM leaves out a tower whose modalities all have a limit of 0."""
+    modalities = ["image"] + [name for name in ("video", "audio") if re.search(name, " ".join(checkpoint.config))]
+    return not any(takes(options, modality) for modality in modalities)
 
 
 def _adapter_bytes(shape: Shape | None, chosen: Precision, options: Options) -> float:
@@ -209,17 +249,21 @@ def _draft_factor(metadata: Metadata) -> float:
 def _activation_bytes(
     shape: Shape, batch: Batch, chosen: Precision, options: Options, tensor: int, context: int
 ) -> float:
-    """Returns the highest of four peaks, which do not coincide."""
+    """Returns the highest of three peaks, which do not coincide."""
     forward = batch.tokens * (3 * shape.ffn_width / tensor + 6 * shape.hidden) * chosen.value_bytes
     # Latent attention unpacks the keys and values of a long prompt, a chunk at a time.
     chunk_tokens = min(_LATENT_CHUNK_TOKENS, max(8 * context, 64 * batch.sequences))
     forward = max(forward, chunk_tokens * shape.unpacked_values / tensor * chosen.value_bytes + forward / 2)
     sampler = batch.sequences * shape.vocab * _SAMPLER_BYTES_PER_LOGIT if shape.caches else 0
-    # torch.compile tunes its kernels on a random copy of their inputs, of which the embedding is the largest.
-    compiler = 0 if options.get("enforce_eager") else shape.vocab * shape.hidden * chosen.value_bytes / tensor
-    sees_images = not options.get("language_model_only") and options.get("limit_mm_per_prompt", {}).get("image") != 0
-    encoder = shape.encoder_values * _ENCODER_BYTES_PER_VALUE if sees_images else 0
-    return max(forward, sampler, compiler, encoder)
+    encoder = shape.encoder_values * _ENCODER_BYTES_PER_VALUE if takes(options, "image") else 0
+    return max(forward, sampler, encoder)
+
+
+def _compilers_peak_bytes(shape: Shape | None, chosen: Precision, options: Options) -> float:
+    """torch.compile tunes its kernels on a random copy of their inputs, of which the embedding is the largest."""
+    if shape is None or options.get("enforce_eager"):
+        return 0
+    return shape.vocab * shape.hidden * chosen.value_bytes / Parallel.of(options).tensor
 
 
 def _graph_bytes(shape: Shape | None, batch: Batch, hardware: Hardware, parallel: Parallel) -> float:
@@ -239,8 +283,8 @@ def _runtime_bytes(shape: Shape | None, batch: Batch, hardware: Hardware, tensor
         size_bytes += batch.sequences * shape.vocab * _COUNT_BYTES_PER_LOGIT
     if shape and shape.experts:
         size_bytes += _EXPERTS_LIBRARIES_BYTES + _workspace_bytes(shape, batch, tensor, context)
-    if tensor > 1:  # NCCL's buffers; NVLink switches cost more
-        size_bytes += (1.7 if hardware.capability in (9.0, 10.0) else 0.5) * GIB
+    if tensor > 1:
+        size_bytes += _NCCL_GIB.get(hardware.capability, _NCCL_WITHOUT_NVLINK_GIB) * GIB
     return size_bytes
 
 

@@ -68,13 +68,24 @@ def read_gpus() -> tuple[int, list[Gpu]]:
             raise _unavailable(message, "Retry on another worker. This host needs a reboot.") from error
         raise _unavailable(f"The NVIDIA driver does not start ({error}).", "Retry on another worker.") from error
     try:
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        gpus = [gpu for index, handle in enumerate(handles) for gpu in _devices_of(index, handle)]
+        gpus = [gpu for index, handle in enumerate(_permitted_handles()) for gpu in _devices_of(index, handle)]
         return pynvml.nvmlSystemGetCudaDriverVersion(), gpus
     except pynvml.NVMLError as error:
         raise _unavailable(f"The NVIDIA driver does not answer ({error}).", "Retry on another worker.") from error
     finally:
         pynvml.nvmlShutdown()
+
+
+def _permitted_handles() -> list[Any]:
+    """NVML also counts a card that the container is denied. CUDA neither counts nor numbers it."""
+    handles = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            handles.append(pynvml.nvmlDeviceGetHandleByIndex(index))
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
+                raise
+    return handles
 
 
 def _devices_of(index: int, handle: Any) -> list[Gpu]:

@@ -40,13 +40,6 @@ _OTHER_KERNELS = {"moe_wna16", "humming"}  # run a checkpoint of another method,
 # vLLM settles on the checkpoint's method for these, whatever the flag says.
 _OVERRULES_THE_FLAG = ("modelopt", "auto-round")
 _OWN_METHODS = (("mxfp4", "gpt_oss"), ("fp8", "deepseek_v4"))
-_MIN_CAPABILITY = {
-    "mxfp4": 8.0,
-    "modelopt": 8.0,
-    "modelopt_mxfp8": 8.0,
-    "experts_int8": 8.0,
-    "fbgemm_fp8": 8.0,
-}  # the rest need 7.5 or less
 _PLUGINS = {"bitsandbytes": "vllm-bnb-plugin", "gguf": "vllm-gguf-plugin"}
 _REFUSES_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4"}
 _DTYPE_NAMES = {"half": "float16", "float": "float32"}
@@ -142,7 +135,7 @@ def _check_support(method: str | None, hardware: Hardware, schema: Schema) -> Fa
     if method == "mlx" or (schema.quantizations and not schema.quantizations & {method, *_SPELLINGS.get(method, ())}):
         fix = f"{other}, or use an image with {_PLUGINS[method]}." if method in _PLUGINS else f"{other}."
         return _mismatch(f"This build of vLLM {schema.version} cannot load {quoted(method)}.", fix, {"method": method})
-    needed = _MIN_CAPABILITY.get(method, 0)
+    needed = schema.least_capabilities.get(method, 0)
     if hardware.capability < needed:
         message = f"{method} needs compute capability {needed}, and {hardware.name} has {hardware.capability}."
         details = {"method": method, "needed_capability": needed, "capability": hardware.capability}

@@ -12,6 +12,7 @@ NO_COMPILER = 0  # vLLM's compilation mode
 
 _COMPILATION_OPTIONS = ("enforce_eager", "compilation_config", "optimization_level")
 _GRAPH_SIZE_OPTIONS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size", "speculative_config")
+_CHOSEN_FOR_SEVERAL_CARDS = ("tensor_parallel_size", "enable_expert_parallel")
 _FUSES_ALL_REDUCE = (9, 10)  # the major capabilities of Hopper and of Blackwell for data centres
 
 # A step is padded to the next size. That is free while it only waits for the weights, so small ones lie further apart.
@@ -48,15 +49,17 @@ def compilation_settings(case: Case) -> list[str]:
     return [name.upper() for name in _COMPILATION_OPTIONS if case.options.get(name, False) is not False]
 
 
-def rests_on_fused_norm(case: Case) -> bool:
+def rests_on_fused_norm(case: Case, options: Options) -> bool:
     """Says whether the worker may skip the compiler only while that feature is on."""
-    found = variants.measured(case)
+    found = variants.measured(_on_its_cards(case, options))
     return case.start_mode == "auto" and found is not None and found.needs_fused_norm
 
 
 def _why_to_compile(case: Case, options: Options) -> str | None:
     if case.has_stored_cache:
         return "a compile cache for this plan is stored"
+    if case.download_hides_the_compile:
+        return "it was compiled during the download"
     if not case.is_serverless:
         return "this is no serverless worker, so it starts seldom"
     if case.never_stops:
@@ -64,14 +67,18 @@ def _why_to_compile(case: Case, options: Options) -> str | None:
     if _can_fuse_all_reduce(case, options):
         return "on several of these cards, vLLM reports 5% to 20% from a fusion that needs the compiler"
 
-    found = variants.measured(case)
+    found = variants.measured(_on_its_cards(case, options))
     if found is None:
-        return "nobody has measured this kind of model on this card without the compiler"
+        return "nobody has measured this kind of model, with these settings and cards, without the compiler"
     if found.launch_ratio > variants.MAX_LAUNCH_RATIO:
         return f"this kind of model launches {found.launch_ratio:g} times the kernels without the compiler"
     if found.needs_fused_norm and not case.has_fused_norm:
         return "this model needs the compiler while the feature fused_norm is off"
     return None
+
+
+def _on_its_cards(case: Case, options: Options) -> Case:
+    return case.with_options({name: options[name] for name in _CHOSEN_FOR_SEVERAL_CARDS if name in options})
 
 
 def _can_fuse_all_reduce(case: Case, options: Options) -> bool:
@@ -92,8 +99,10 @@ def compilation_config(case: Case, options: Options) -> Options | None:
     if choose_start(case, options).mode != "fast":
         return None
     config: Options = {"mode": NO_COMPILER, "cudagraph_mode": "FULL_AND_PIECEWISE"}
-    if not any(name in options for name in _GRAPH_SIZE_OPTIONS):
-        config |= sizes_config(_FAST_SIZES, case, options)
+    has_its_own_sizes = any(name in options for name in _GRAPH_SIZE_OPTIONS)
+    if not has_its_own_sizes and options.get("performance_mode") != "interactivity":
+        full_batch = min(batch_limits(options, case.hardware).sequences, _FAST_SIZES[-1])
+        config |= sizes_config(sorted({*_FAST_SIZES, full_batch}), case, options)
     return config
 
 

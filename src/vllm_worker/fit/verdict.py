@@ -13,6 +13,7 @@ from vllm_worker.fit.memory import Budget, estimate
 from vllm_worker.fit.parser_choice import check_reasoning_parser, check_vocabulary, options_with_parsers
 from vllm_worker.fit.quantization import check_precision
 from vllm_worker.fit.refusal import check_host, check_memory
+from vllm_worker.fit.variants import is_never_compiled
 from vllm_worker.units import MIB, gib
 
 Verdict = Literal["fits", "tight", "no_fit"]
@@ -58,7 +59,13 @@ def make_plan(case: Case) -> Plan:
         failure = bad_value
     checkpoint = case.metadata.checkpoint
     unknown = unknowns(case)
-    budget = estimate(case.metadata, options, case.hardware, sized_after_warmup=case.schema.sizes_cache_after_warmup)
+    budget = estimate(
+        case.metadata,
+        options,
+        case.hardware,
+        sized_after_warmup=case.schema.sizes_cache_after_warmup,
+        is_never_compiled=is_never_compiled(case),
+    )
     knows_cache = bool(checkpoint.shape and not unknown)
     context = needed_context = options["max_model_len"]
     if context == AUTO_CONTEXT:
@@ -126,7 +133,7 @@ def sure_context(case: Case, plan: Plan) -> int:
 
 
 def _harsh_spare_bytes(budget: Budget) -> float:
-    return budget.spare_bytes - (_MOST_OVERHEAD_FACTOR - 1) * budget.overhead_bytes
+    return budget.spare_bytes - max((_MOST_OVERHEAD_FACTOR - 1) * budget.overhead_bytes, budget.compilers_bytes)
 
 
 def _memory_doubts(case: Case, budget: Budget, context: int, unknown: list[str]) -> list[str]:

@@ -62,8 +62,6 @@ def serve(spec: protocol.Spec) -> NoReturn:
             args.middleware = [f"{__name__}.{InnerDoor.__name__}", *args.middleware]
             features.add_middleware(args, OuterDoor)
         active = _activate(spec.features, args)
-        if "early_setup" not in active:
-            protocol.wait_for_weights()
         with contextlib.ExitStack() as while_starting:
             for feature in active.values():
                 while_starting.enter_context(feature.while_starting())
@@ -119,11 +117,20 @@ async def _facts(engine: Any, active: dict[str, Feature]) -> protocol.Facts:
         kv_bytes=config.cache_config.kv_cache_memory_bytes or 0,
         vocabulary=config.model_config.get_vocab_size(),
         embedding_size=_only_embedding_size(config.model_config) if "embed" in tasks else 0,
+        breakable_graph_tokens=_breakable_graph_tokens(config.compilation_config),
     )
     for name, feature in list(active.items()):
         with features.may_step_aside(name, active):
             facts = await feature.on_ready(engine, facts)
     return replace(facts, features=tuple(active))
+
+
+def _breakable_graph_tokens(config: Any) -> int:
+    are_on = getattr(config, "use_breakable_cudagraph", os.environ.get(protocol.BREAKABLE_GRAPHS_VARIABLE) == "1")
+    if not (are_on and getattr(config.cudagraph_mode, "name", "NONE") != "NONE"):
+        return 0
+    sizes = [value for name, value in vars(config).items() if "cudagraph_capture" in name and value]
+    return max((max(size) if isinstance(size, list) else size for size in sizes), default=0)
 
 
 def _only_embedding_size(model_config: Any) -> int:

@@ -73,6 +73,7 @@ def main(schema_path: str, fill_registry_cache: str = "") -> None:
         "template_folders": read("folder of chat templates", _template_folders),
         "variables": read("kinds of vLLM's variables", _variables, {}),
         "reasoning_tokens": read("tokens of the reasoning parsers", _reasoning_tokens, {}),
+        "least_capabilities": read("least cards of the quantizations", _least_capabilities, {}),
         "request_fields": read("fields of a request", _request_fields, {}),
         "names": {kind: sorted(read(kind.replace("_", " "), reader)) for kind, reader in _NAMES.items()},
     }
@@ -100,6 +101,8 @@ def _kind(action: argparse.Action) -> str:
         return "list"
     if isinstance(action, argparse._AppendAction):
         return "repeated"
+    if action.type is json.loads and not isinstance(action.default, list):
+        return "json"
     parser_name = getattr(action.type, "__name__", "")
     if parser_name in _KIND_BY_PARSER:
         return _KIND_BY_PARSER[parser_name]
@@ -136,6 +139,15 @@ def _variables() -> dict[str, str]:
     readers = find("vllm.envs:environment_variables")
     kinds = {name: vllm_variables.kind_of(partial(read, name)) for name in readers if name.startswith("VLLM_")}
     return {name: kind for name, kind in kinds.items() if kind}
+
+
+def _least_capabilities() -> dict[str, float]:
+    found = {}
+    for method in _NAMES["quantizations"]():
+        with contextlib.suppress(Exception):  # it needs a missing library, or goes by the checkpoint
+            config = find("vllm.model_executor.layers.quantization:get_quantization_config")(method)
+            found[method] = config.get_min_capability() / 10
+    return found
 
 
 def _template_folders() -> list[str]:

@@ -23,6 +23,7 @@ from vllm_worker.units import GIB, MIB, gib
 if TYPE_CHECKING:
     from vllm_worker.model.hub import Repo
 
+_SAMPLE_S = 2
 _PARALLEL_FILES = 8
 _TICK_S = 0.5
 _LOG_EVERY_TICKS = 10
@@ -85,6 +86,7 @@ class Downloader:
     roots: list[Path]
     stall_timeout_s: float
     fetched_bytes: int = 0
+    seconds_left: float | None = None  # of the weights that are under way, by their rate so far
     withheld: list[str] = field(default_factory=list)  # files that are listed, and not served
 
     def check_space(self, parts: list[Located]) -> None:
@@ -129,6 +131,7 @@ class Downloader:
         try:
             # Small files first: to earlier releases, a copy is complete once its weights are there.
             fetch([name for name in part.files if name not in copy.weights], hashing=False)
+            self.seconds_left = None
             before_weights()
             fetch(copy.weights, hashing=True)
         finally:
@@ -155,6 +158,9 @@ class Downloader:
             idle_s = 0 if done or now != last or copy.hashing else idle_s + _TICK_S
             ticks += 1
             last = now
+            if hashing and ticks * _TICK_S >= _SAMPLE_S:
+                bytes_per_s = (now - first) / (time.monotonic() - began_s)
+                self.seconds_left = max(0, total_bytes - (now - first)) / max(1, bytes_per_s)
             if pending:
                 progress(repo=copy.repo.label, done_bytes=now - first, total_bytes=total_bytes)
             if idle_s >= self.stall_timeout_s:

@@ -73,13 +73,6 @@ def _kind(name: str) -> str:
     return re.sub(r"\d+", "", name)
 
 
-def joined_headers(source: Source, names: list[str]) -> dict[str, Any] | None:
-    """Returns the shards' headers if `read_tensors` has had them all, as they then cost no further request."""
-    if len(names) > MOST_HEADERS_FROM_THE_HUB:
-        return None
-    return {key: entry for name in names for key, entry in read_header(source, name)[0].items()}
-
-
 def read_header(source: Source, name: str) -> tuple[dict[str, Any], int]:
     """Returns the entry of each tensor, and where their data begins."""
     length = int.from_bytes(source.read(name, 0, 8), "little")

@@ -24,6 +24,7 @@ from vllm_worker.jobs.memory import RequestMemory, limit_bytes
 from vllm_worker.jobs.running import Runner
 from vllm_worker.logs import log, log_bug
 from vllm_worker.startup.launcher import Launcher
+from vllm_worker.startup.preparer import Preparer
 from vllm_worker.startup.time_limit import start_limit_s
 from vllm_worker.supervision.supervisor import State, Supervisor
 from vllm_worker.tasks import Tasks, cleaning_up
@@ -177,7 +178,7 @@ def _worker_of_this_process(spawner: Spawner, clock: Clock) -> Worker:
     variables = all_variables(os.environ, spawner.schema)
     settings, _ = read_settings(variables)
     logs.use_json(settings.log_format == "json")
-    supervisor = Supervisor(Launcher(spawner, os.environ), settings, start_limit_s(variables))
+    supervisor = Supervisor(Launcher(spawner, Preparer(spawner, os.environ)), settings, start_limit_s(variables))
     worker = Worker(supervisor, settings, variables, clock)
 
     def on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

@@ -77,7 +77,7 @@ def plan_attempt(
 
 def _needs_the_compiler_without(features: tuple[str, ...], prepared: Prepared) -> bool:
     is_fast = start_mode.is_fast(prepared.case, prepared.options)
-    return is_fast and start_mode.rests_on_fused_norm(prepared.case) and "fused_norm" not in features
+    return is_fast and start_mode.rests_on_fused_norm(prepared.case, prepared.options) and "fused_norm" not in features
 
 
 def _split(cures: tuple[dict[str, str], ...], schema: Schema) -> tuple[Options, dict[str, str]]:

@@ -14,26 +14,19 @@ import time
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import Options
-from vllm_worker.engine.installation import cache_home
 from vllm_worker.engine.protocol import is_portable
-from vllm_worker.fit.case import Case
-from vllm_worker.fit.verdict import make_plan
 from vllm_worker.logs import log
-from vllm_worker.startup.prepared import Prepared
-from vllm_worker.units import MIB
 
-_KV_SIZES = "kv_sizes"  # in the compile cache, which is already one for each card, vLLM and plan
-_BEARS_ON_MEMORY = re.compile(r"(VLLM|PYTORCH|NCCL|TORCH|CUBLAS)_\w+")
-_FREE_STEP_BYTES = 128 * MIB
+KV_SIZES = "kv_sizes"  # in the compile cache, which is already one for each card, vLLM and plan
 
 
 # The rest of vLLM's cache is about one host, or is in the image already.
-_COMPILED = ("torch_compile_cache", "deep_gemm", "flashinfer_autotune_cache", "triton", "flashinfer", "cuda", _KV_SIZES)
+TORCHS_FOLDER = "torch_compile_cache"
+_COMPILED = (TORCHS_FOLDER, "deep_gemm", "flashinfer_autotune_cache", "triton", "flashinfer", "cuda", KV_SIZES)
 FOLDER = "vllm-cache"  # on the volume, and beside a baked model
 _FLASHINFER_CUBINS = Path.home() / ".cache/flashinfer/cubins"
 _DAMAGE = (OSError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, NotImplementedError)
@@ -98,41 +91,6 @@ class CompileCache:
             with contextlib.suppress(OSError):
                 if str(prebuilt) in link.read_text():
                     link.unlink()
-
-    def stored_kv_bytes(self, prepared: Prepared) -> int | None:
-        """Given the size that an earlier worker measured, vLLM skips one of its two captures of CUDA graphs."""
-        file = self._kv_size_file(prepared)
-        if file is None:
-            return None
-        try:
-            return int(file.read_text())
-        except (OSError, ValueError):
-            return None
-
-    def store_kv_bytes(self, prepared: Prepared, size_bytes: int) -> None:
-        file = self._kv_size_file(prepared)
-        if file and size_bytes:
-            with contextlib.suppress(OSError):
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_text(str(size_bytes))
-
-    def _kv_size_file(self, prepared: Prepared) -> Path | None:
-        """There is none where the user sizes the cache, or where vLLM measures it at no cost."""
-        hardware = prepared.case.hardware
-        options = prepared.options
-        is_sized = "kv_cache_memory_bytes" in options or "num_gpu_blocks_override" in options
-        measures_at_no_cost = hardware.device != "cuda" or prepared.case.schema.sizes_cache_after_warmup
-        if is_sized or measures_at_no_cost or not self.is_shared:
-            return None
-        circumstances = [
-            hardware.total_bytes,
-            hardware.free_bytes // _FREE_STEP_BYTES,
-            options.get("gpu_memory_utilization"),
-            prepared.plan.budget.weight_bytes,
-            prepared.deployment.raw_arguments,
-            sorted(pair for pair in prepared.deployment.env.items() if _BEARS_ON_MEMORY.fullmatch(pair[0])),
-        ]
-        return self.root / _KV_SIZES / hashlib.sha256(json.dumps(circumstances).encode()).hexdigest()[:16]
 
     def restore(self, registry_cache: Path) -> None:
         with contextlib.suppress(OSError):
@@ -202,35 +160,6 @@ class CompileCache:
             for place, _, names in os.walk(self.root / folder):
                 paths += [Path(place, name) for name in names]
         return frozenset(path for path in paths if _is_lasting(path))
-
-
-def cache_for(prepared: Prepared) -> CompileCache:
-    return cache_of_plan(prepared.deployment, prepared.case, prepared.options)
-
-
-def cache_of_plan(deployment: Deployment, case: Case, options: Options) -> CompileCache:
-    if "VLLM_CACHE_ROOT" in deployment.env:
-        return CompileCache(Path(deployment.env["VLLM_CACHE_ROOT"]), None)
-    return CompileCache.of(
-        local=cache_home() / "vllm",
-        volume=deployment.settings.base_path,
-        gpu=case.hardware.name,
-        version=case.schema.version,
-        options=options,
-        baked_dir=deployment.settings.baked_model_dir,
-    )
-
-
-def with_stored_cache(deployment: Deployment, case: Case, paths: Options) -> Case:
-    """Looks for compiled code under the plan that would have stored it. `paths` completes a plan's options."""
-    if case.start_mode == "fast" or case.hardware.device == "cpu":
-        return case
-    compiled = replace(case, has_stored_cache=True)
-    if "VLLM_CACHE_ROOT" in deployment.env:  # the user's own, of whose plans nothing is known
-        is_stored = Path(deployment.env["VLLM_CACHE_ROOT"], _COMPILED[0]).is_dir()
-    else:
-        is_stored = cache_of_plan(deployment, compiled, make_plan(compiled).options | paths).stored is not None
-    return compiled if is_stored else case
 
 
 def _copy_portable(source: Path, target: Path) -> None:

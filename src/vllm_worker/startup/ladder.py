@@ -9,11 +9,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from vllm_worker.failures import Code, Failure
-from vllm_worker.startup.precautions import FEATURES_CHOICE, LAST_RUNG, Precautions
+from vllm_worker.startup.precautions import FAST_CHOICE, FEATURES_CHOICE, LAST_RUNG, PLAIN_VLLM, Precautions
 
 _MAX_CURES = 4
 _MAY_PASS = (Code.ENGINE_DEAD, Code.ENGINE_HUNG, Code.GPU_FAULT, Code.GPU_UNAVAILABLE, Code.STARTUP_TIMEOUT)
 _HANGS = (Code.ENGINE_HUNG, Code.STARTUP_TIMEOUT)
+_OF_KERNELS = (Code.GPU_FAULT, Code.ENGINE_HUNG)
 _DOES_NOT_FIT = (Code.MODEL_DOES_NOT_FIT, Code.CONTEXT_DOES_NOT_FIT)
 _LACK_OF_MEMORY = (Code.GPU_OUT_OF_MEMORY, Code.HOST_OUT_OF_MEMORY, *_DOES_NOT_FIT)
 _UNRELATED_TO_OPTIONS = (
@@ -39,6 +40,8 @@ def after_failed_starts(
     """Returns None when nothing is left to try. `chosen` names the worker's own choices that a start can do without."""
     if failed[-1].failure.code == Code.DISK_FULL:  # no change helps, and the supervisor has waited for it to pass
         return None
+    if failed[-1].failure.cause.has_wrong_graphs:
+        return failed[-1].precautions.without(*PLAIN_VLLM)
     kills = [start for start in failed if _came_from_outside(start.failure)]
     if kills and kills[0] is failed[-1]:  # one kill says nothing about what was being tried
         return failed[-1].precautions
@@ -78,6 +81,14 @@ def after_death(precautions: Precautions, failure: Failure) -> Precautions:
         return precautions
     cured = _with_cures(precautions, failure)
     return cured[0] if cured else precautions
+
+
+def after_faults(precautions: Precautions, deaths: Sequence[Failure], chosen: Collection[str]) -> Precautions:
+    """Takes the deaths of the engines that have served. One fault may pass, but a second may be the mode's."""
+    faults = [
+        death for death in deaths if death.code in _OF_KERNELS and not (death.cause.hardware or death.cause.signal)
+    ]
+    return precautions.without(FAST_CHOICE) if faults[1:] and FAST_CHOICE in chosen else precautions
 
 
 def is_same_failure(one: Failure, other: Failure) -> bool:

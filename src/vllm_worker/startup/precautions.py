@@ -6,6 +6,8 @@ from vllm_worker.config.flags import Options
 from vllm_worker.fit.memory import DEFAULT_UTILIZATION, Batch
 
 FEATURES_CHOICE = "engine_features"  # among the worker's own choices, all of its features
+FAST_CHOICE = "compilation_config"  # not to compile
+PLAIN_VLLM = frozenset((FEATURES_CHOICE, FAST_CHOICE))  # what a start is without
 LAST_RUNG = 3
 
 _SHARE_STEP = 0.04  # of the GPU

@@ -7,7 +7,6 @@ from functools import partial
 
 from vllm_worker.config.access import why_closed
 from vllm_worker.config.deployment import Deployment, read_deployment
-from vllm_worker.config.flags import Options
 from vllm_worker.config.schema import Schema
 from vllm_worker.config.secrets import may_hold_a_secret, texts_in
 from vllm_worker.fit import report
@@ -20,11 +19,10 @@ from vllm_worker.model import cache, prefetch
 from vllm_worker.model.download import Downloader
 from vllm_worker.model.locate import Located
 from vllm_worker.model.parts import Parts, find_parts
-from vllm_worker.model.source import Folder, ObjectStore
-from vllm_worker.model.weights import joined_headers
+from vllm_worker.model.source import Folder
 from vllm_worker.startup import writable
-from vllm_worker.startup.compile_cache import with_stored_cache
-from vllm_worker.startup.paths import paths_for_vllm, strays_of
+from vllm_worker.startup.cache_of_a_plan import with_stored_cache
+from vllm_worker.startup.paths import paths_for_vllm
 from vllm_worker.startup.prepared import Prepared
 from vllm_worker.startup.time_limit import silence_limit_s
 from vllm_worker.startup.volume import Volume
@@ -40,12 +38,12 @@ def prepare(
     *,
     distrust: bool = False,
     shards_loaded: Callable[[], int] = lambda: 0,
-    on_set_up: Callable[[Prepared], object] = lambda prepared: None,
+    before_weights: Callable[[Prepared, Downloader], object] = lambda prepared, downloader: None,
     avoided: Volume | None = None,
 ) -> Prepared:
     """Blocks. Raises Failure. With `distrust`, copies on disk are checked against their hashes.
 
-    `on_set_up` is called if an engine can set up now, while the model's weights download.
+    `before_weights` is called if the model's weights are all that is left to download.
     Nothing on the volume `avoided` is touched.
     """
     began = time.monotonic()
@@ -79,7 +77,8 @@ def prepare(
     _log_commits(parts)
     was_mended = any(part.copy for part in parts.all)
     prepared = Prepared(deployment, case, plan, plan.options | fixed, phases="", was_mended=was_mended)
-    _download_model(prepared, parts, downloader, on_set_up)
+    downloader.place_of(parts.model, partial(before_weights, prepared, downloader))
+    log.info("Weights are in %s.", prepared.options["model"])
     prepared = replace(prepared, withheld=tuple(downloader.withheld))
     return _with_times(prepared, checked - began, time.monotonic() - checked, downloader.fetched_bytes)
 
@@ -107,42 +106,12 @@ def _log_commits(parts: Parts) -> None:
             log.info("%s is at commit %s.", part.source.label, part.commit)
 
 
-def _download_model(
-    prepared: Prepared, parts: Parts, downloader: Downloader, on_set_up: Callable[[Prepared], object]
-) -> None:
-    model = parts.model
-    if _sets_up_without_weights(parts, prepared.options):
-        headers = {downloader.destination(model): joined_headers(model.source, model.weight_files)}
-        downloader.place_of(model, before_weights=partial(on_set_up, replace(prepared, headers=headers)))
-    else:
-        downloader.place_of(model)
-    log.info("Weights are in %s.", prepared.options["model"])
-
-
 def _with_times(prepared: Prepared, checks_s: float, download_s: float, fetched_bytes: int) -> Prepared:
     speed = "(on disk)"
     if fetched_bytes:
         speed = f"at {fetched_bytes / MIB / download_s:.0f} MiB/s"
     phases = f"checks {checks_s:.1f} s, download {download_s:.1f} s {speed}"
     return replace(prepared, phases=phases, phase_s={"checks": checks_s, "download": download_s})
-
-
-def _sets_up_without_weights(parts: Parts, options: Options) -> bool:
-    """vLLM tells other formats by the files that it sees, and a repo's own code may read anything."""
-    names = parts.model.weight_files
-    stored = parts.metadata.checkpoint.quantization
-    method = options.get("quantization")
-    if stored:
-        method = stored.method
-    if (
-        isinstance(parts.model.whole, Folder | ObjectStore)
-        or strays_of(parts.model)
-        or options.get("trust_remote_code")
-    ):
-        return False
-    if method == "bitsandbytes":  # its plugin brings a loader of its own, which would not wait
-        return False
-    return bool(names) and all(name.endswith(".safetensors") and not name.startswith("consolidated") for name in names)
 
 
 def _accepted_plan(case: Case, deployment: Deployment) -> Plan:

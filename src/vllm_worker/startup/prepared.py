@@ -1,13 +1,12 @@
 """What the checks before a start have settled."""
 
 import functools
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.flags import Options
 from vllm_worker.fit.case import Case
-from vllm_worker.fit.verdict import Plan, fallbacks
+from vllm_worker.fit.verdict import Plan, fallbacks, make_plan
 
 
 @dataclass(frozen=True)
@@ -19,8 +18,12 @@ class Prepared:
     phases: str  # for the log
     was_mended: bool = False
     withheld: tuple[str, ...] = ()  # files that the Hub lists and does not serve
-    headers: dict[str, Any] = field(default_factory=dict)  # of weights that are on their way, by folder
     phase_s: dict[str, float] = field(default_factory=dict)
+
+    def replanned(self, case: Case) -> "Prepared":
+        plan = make_plan(case)
+        paths = {name: value for name, value in self.options.items() if self.plan.options.get(name) != value}
+        return replace(self, case=case, plan=plan, options=plan.options | paths)
 
     @functools.cached_property
     def fallbacks(self) -> dict[str, Options]:

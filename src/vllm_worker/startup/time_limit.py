@@ -7,7 +7,6 @@ from dataclasses import replace
 from vllm_worker.config.access import is_serverless
 from vllm_worker.config.deployment import Deployment
 from vllm_worker.config.values import parse_float
-from vllm_worker.engine.stall import Limits
 from vllm_worker.failures import Cause, Code, Failure
 
 VARIABLE = "RUNPOD_INIT_TIMEOUT"
@@ -38,10 +37,6 @@ def silence_limit_s(deployment: Deployment) -> float:
         return timeout_s
     half_s = start_limit_s(deployment.env) / 2 - _MARGIN_S
     return min(timeout_s, max(_MIN_SILENCE_S, half_s))
-
-
-def starting_limits(deployment: Deployment) -> Limits:
-    return Limits.of(silence_limit_s(deployment), is_stated="VLLM_STARTUP_TIMEOUT" in deployment.env)
 
 
 def late_start(limit_s: float, phase: str, last_failure: Failure | None) -> Failure:

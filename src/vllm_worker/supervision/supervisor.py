@@ -66,6 +66,7 @@ class Supervisor:
         self._precautions = Precautions()
         self._precautions_at_first = Precautions()  # of the first engine that served
         self._last_oom_s = 0.0
+        self._deaths: list[Failure] = []
         self._gate = Gate()
         self._leases: set[Ticket] = set()
         self._budget = RestartBudget(settings.max_engine_restarts)
@@ -138,7 +139,7 @@ class Supervisor:
 
     async def _first_start(self) -> Engine:
         self._begin_a_start()
-        await _outlasting_a_full_disk(partial(self._launcher.prepare, self._precautions), is_foreseen=True)
+        await _outlasting_a_full_disk(self._launcher.preparer.prepare, is_foreseen=True)
         while True:
             try:
                 engine = await self._launch()
@@ -208,6 +209,8 @@ class Supervisor:
 
         death = self._plan_the_next_engine(failure, died_s)
         self._look_for_a_culprit(victims, death)
+        self._deaths.append(failure)
+        self._precautions = ladder.after_faults(self._precautions, self._deaths, self._launcher.choices)
         for ticket in victims:
             ticket.tell(failure)
         self._spend_a_restart(death)

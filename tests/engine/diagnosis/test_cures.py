@@ -112,14 +112,14 @@ def test_the_start_after_a_hang_on_two_cards_has_peer_to_peer_off():
 @pytest.mark.parametrize(
     ("error", "package", "feature"),
     [
-        ("TypeError: It is odd", "vllm", "early_setup"),
+        ("TypeError: It is odd", "vllm", "kv_size"),
         ("RuntimeError: CUDA out of memory", "torch", None),
-        ("RuntimeError: Cannot find any model weights", "vllm_worker", "early_setup"),
+        ("RuntimeError: Cannot find any model weights", "vllm_worker", "kv_size"),
     ],
 )
 def test_an_error_that_only_passes_through_a_feature_counts_against_it_if_no_rule_knows_it(error, package, feature):
     kind, _, message = error.partition(": ")
-    raised = {"chain": [{"types": [kind], "message": message}], "functions": [], "features": ["early_setup"]}
+    raised = {"chain": [{"types": [kind], "message": message}], "functions": [], "features": ["kv_size"]}
     assert diagnose_death(Evidence(False, [raised | {"package": package}]), CurrentSettings()).cause.feature == feature
 
 

@@ -52,6 +52,19 @@ def fail_at_the_twentieth_token(prompt_ids, output_ids, logits):
     return logits
 
 
+def skip_attention_in_small_steps():
+    """As a graph with no breaks does, it gives attention's output for another batch."""
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
+
+    forward = CPUAttentionBackendImpl.forward
+
+    def without_breaks(self, layer, query, *arguments, **options):
+        output = forward(self, layer, query, *arguments, **options)
+        return output.zero_() if len(query) <= 64 else output
+
+    CPUAttentionBackendImpl.forward = without_breaks
+
+
 class Faults(AdapterLogitsProcessor):
     def __init__(self, *args):
         super().__init__(*args)
@@ -64,6 +77,8 @@ class Faults(AdapterLogitsProcessor):
                 raise ValueError("max_num_seqs (128) exceeds available Mamba cache blocks (7).")
             if envs.VLLM_USE_DEEP_GEMM:
                 raise RuntimeError("Assertion error (deepgemm-src/csrc/apis/layout.hpp:60): Unknown SF transformation")
+        if os.environ.get("FAULT_AT_START") == "wrong_graphs" and "--multiprocessing-fork" not in sys.orig_argv:
+            skip_attention_in_small_steps()
         if os.environ.get("FAULT_AT_START") == "bug":
             raise ValueError("The moon is in the wrong phase.")
 

@@ -1,10 +1,10 @@
 """The feature `fork`: vLLM is imported once, and every process of every engine is a fork that has those imports.
 
-The code of some models, such as Qwen3.5, initialises CUDA as it is imported. vLLM then cannot fork, and spawns an
-interpreter that imports everything again. A standby, which was forked before that, runs what that interpreter would.
+vLLM decides some things as it imports a model, by variables that it sets only afterwards. It counts on EngineCore being
+spawned, and so importing the model again. A standby, which was forked before any model was imported, runs what that
+interpreter would. So EngineCore is never a fork of the engine process.
 
-On one GPU the standby always becomes EngineCore. So it can import FlashInfer, which also initialises CUDA, on a core of
-its own while the engine process loads the tokenizer.
+On one GPU the standby also imports FlashInfer, on a core of its own while the engine process loads the tokenizer.
 """
 
 import argparse
@@ -120,8 +120,7 @@ def standby(early_imports: Sequence[str] = ()) -> Iterator[None]:
         ours.close()
         _stand_by(theirs, early_imports)
     theirs.close()
-    if early_imports:
-        os.environ[START_METHOD] = "spawn"  # as vllm serve has it
+    os.environ.setdefault(START_METHOD, "spawn")  # as vllm serve has it
     idle = [pid]
     parent = os.getpid()
     spawn = _SPAWN.get()

@@ -7,7 +7,6 @@ costs time.
 import contextlib
 import importlib.metadata
 import json
-import math
 import multiprocessing
 import os
 import pkgutil
@@ -17,13 +16,13 @@ from pathlib import Path
 from typing import Any
 
 from vllm_worker import lifetime
+from vllm_worker.cores import usable_cores
 from vllm_worker.engine.protocol import KERNELS_VARIABLE, KernelOrder
 from vllm_worker.inside.features import Feature, is_cuda_build
 from vllm_worker.inside.features.kernel_list import Kernel, kernels_for, read_recipes
 
 _MAX_BUILDERS = 16  # a container may see far more cores than it has memory for
 _WARP_SIZE = 32
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def main(folder: str, orders: str, seconds: str) -> None:
@@ -36,7 +35,7 @@ def main(folder: str, orders: str, seconds: str) -> None:
     built = 0
     errors = []
     until_s = time.monotonic() + float(seconds)
-    with multiprocessing.get_context("fork").Pool(min(_MAX_BUILDERS, _cores())) as pool:
+    with multiprocessing.get_context("fork").Pool(min(_MAX_BUILDERS, usable_cores())) as pool:
         results = [pool.apply_async(_build_into, (Path(folder), kernel)) for kernel in kernels]
         for result in results:
             try:
@@ -68,7 +67,7 @@ def _start_helpers() -> list[int]:
     """Returns their process ids. They are in the engine's process group, and end with it."""
     kernels = _kernels([json.loads(os.environ[KERNELS_VARIABLE])])
     last_first = kernels[::-1]  # vLLM builds from the other end, so that few are built twice
-    helpers = min(_MAX_BUILDERS, _cores() - 1)
+    helpers = min(_MAX_BUILDERS, usable_cores() - 1)
     pids = []
     for helper in range(helpers):
         pid = os.fork()
@@ -92,15 +91,6 @@ def _help(kernels: list[Kernel]) -> None:
 def _kernels(orders: list[dict[str, Any]]) -> list[Kernel]:
     recipes = read_recipes(importlib.metadata.version("vllm"))
     return kernels_for([KernelOrder(**order) for order in orders], recipes)
-
-
-def _cores() -> int:
-    """Beyond a container's quota, the helpers would use up the engine's own share, however nice they are."""
-    cores = len(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError, ValueError):
-        quota_us, period_us = map(int, _CPU_QUOTA.read_text().split())
-        return min(cores, math.ceil(quota_us / period_us))
-    return cores
 
 
 def _build_into(folder: Path, kernel: Kernel) -> None:
