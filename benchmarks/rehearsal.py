@@ -3,8 +3,8 @@
 make test-cuda   # installs the CUDA build
 .venv/bin/python -m benchmarks.rehearsal --models "Gemma 4" --seconds 170
 
-It is set beside a whole start with the weights and the caches at hand, and beside `vllm serve`. All three compile.
-The models have their widths, a few layers, and SmolLM2's vocabulary.
+It is set beside a whole start with the weights and the caches at hand, and beside `vllm serve`. The worker compiles
+all but Qwen3.5. The models have their widths, a few layers, and SmolLM2's vocabulary.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import families, rig
-from benchmarks.cuda_start import build_kernels, on_null_gpu, seconds_to_first_poll
+from benchmarks.cuda_start import on_null_gpu, seconds_to_first_poll
 from benchmarks.family_starts import seconds_until_vllm_serves
 from benchmarks.storage import SlowHub
 from tests.cuda import null_gpu
@@ -31,17 +31,21 @@ import json, sys, torch, transformers
 config = transformers.AutoConfig.from_pretrained(sys.argv[1])
 with torch.device("meta"):
     model = getattr(transformers, config.architectures[0])(config)
-print(json.dumps({name: ["BF16", list(tensor.shape)] for name, tensor in model.state_dict().items()}))
+parameters = dict(model.named_parameters(remove_duplicate=False))
+buffers = {name: ["BF16", list(tensor.shape)] for name, tensor in model.state_dict().items() if name not in parameters}
+print(json.dumps({name: ["BF16", list(tensor.shape)] for name, tensor in model.named_parameters()} | buffers))
 """
 
 
 def write_model(name, folder):
     """Gives the settings that it needs."""
     if name == "SmolLM2":
-        shutil.copytree(rig.model_folder(rig.SMOLLM2), folder, ignore=shutil.ignore_patterns("onnx", "runs"))
-        return {}
-    (family,) = families.named([name])
-    variables = replace(family, text=family.text | {"vocab_size": 49280}).write(folder, layers=4)
+        others = shutil.ignore_patterns("onnx", "runs", "*.safetensors")
+        shutil.copytree(rig.model_folder(rig.SMOLLM2), folder, ignore=others)
+        variables = {}
+    else:
+        (family,) = families.named([name])
+        variables = replace(family, text=family.text | {"vocab_size": 49280}).write(folder, layers=4)
     header, size = safetensors_header(json.loads(subprocess.check_output([ENGINE, "-c", _TENSORS, folder])))
     with (folder / "model.safetensors").open("wb") as file:
         file.write(header)
@@ -52,28 +56,26 @@ def write_model(name, folder):
 def measure(name, env, scratch, args):
     folder = scratch / "model"
     settings = write_model(name, folder)
-    if settings:
-        build_kernels("--own-model", env=settings | {"MODEL_NAME": str(folder)})
     hub = SlowHub(folder, (folder / "model.safetensors").stat().st_size / args.seconds)
 
     def start(env, **options):
-        return asyncio.run(seconds_to_first_poll(rig.OUR_WORKER, env, verbose=args.verbose, **options))
-
-    def seconds_after_the_last_byte(start):
-        began_s = time.monotonic()
-        return began_s + start() - hub.last_byte_s
+        """Gives the seconds that it took, and the moment at which it was ready."""
+        ready_s = []
+        options |= {"verbose": args.verbose, "until": lambda: not ready_s.append(time.monotonic())}
+        ours = env | settings | {"START_MODE": "fast" if name == "Qwen3.5" else "throughput"}
+        return asyncio.run(seconds_to_first_poll(rig.OUR_WORKER, ours, **options)), ready_s[0]
 
     with in_thread(serving(hub.handle)) as url:
         settings |= {"MODEL_NAME": "org/model"}
         env = env | {"HF_ENDPOINT": url, "HF_HUB_OFFLINE": None, "HF_HUB_CACHE": str(scratch / "hub")}
-        after_s = seconds_after_the_last_byte(lambda: start(env | settings | {"START_MODE": "throughput"}))
-        warm_s = start(env | settings | {"START_MODE": "throughput"}, keeps_caches=True)
+        after_s = start(env)[1] - hub.last_byte_s
+        warm_s = start(env, keeps_caches=True)[0]
         print(f"{name}: {after_s:.1f} s after the last byte, and {warm_s:.1f} s with all at hand", flush=True)
 
         shutil.rmtree(scratch / "hub")
         hub.bytes_per_s = 1e9  # vLLM does nothing else while it downloads
-        plain = seconds_until_vllm_serves(settings, env, verbose=args.verbose)
-        plain_s = seconds_after_the_last_byte(lambda: asyncio.run(plain))
+        began_s = time.monotonic()
+        plain_s = began_s + asyncio.run(seconds_until_vllm_serves(settings, env, verbose=args.verbose)) - hub.last_byte_s
     figures = [
         f"{after_s:.1f}",
         f"{warm_s:.1f}",

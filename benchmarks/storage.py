@@ -86,7 +86,8 @@ class SlowHub(Hub):
                 self._free_at_s = max(self._free_at_s, time.monotonic() - 0.05) + len(piece) / self.bytes_per_s
                 await asyncio.sleep(self._free_at_s - time.monotonic())
                 await response.write(piece)
-                self.last_byte_s = time.monotonic()
+                if is_zeros:
+                    self.last_byte_s = time.monotonic()
         return response
 
 

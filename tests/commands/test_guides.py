@@ -98,6 +98,6 @@ def test_a_fine_tune_in_a_private_repo_and_on_a_volume(api, hub, command):
     assert (env["MODEL_REVISION"], env["BASE_MODEL_REVISION"]) == (COMMIT, COMMIT)
     assert env["HF_TOKEN"].startswith("{{ RUNPOD_SECRET_")
 
-    done = command(*on_a_volume.replace("VOLUME_ID", "vol1").split()[1:], *unchecked)
+    done = command(*on_a_volume.replace("VOLUME_ID", "volume").split()[1:], *unchecked)
     assert done.code == 0, done.said
     assert api.endpoints.pop()["env"]["MODEL_NAME"] == "/runpod-volume/output"

@@ -61,8 +61,10 @@ def test_fit_and_deploy_know_this_release(installed, described):
     assert sorted(installed.architectures) == described.architectures
     assert installed.variables == described.variables
     shipped = image_schema(described)
-    for kind in ("tool_parsers", "reasoning_parsers", "quantizations", "reasoning_tokens", "least_capabilities"):
+    for kind in ("tool_parsers", "reasoning_parsers", "quantizations", "reasoning_tokens"):
         assert getattr(installed, kind) == getattr(shipped, kind)
+    assert {"awq", "fp8"} <= shipped.least_capabilities.keys()
+    assert shipped.least_capabilities.items() <= installed.least_capabilities.items()  # which has the plugins' too
 
 
 def test_every_parser_of_its_recipes_can_be_chosen_and_no_rule_contradicts_one(installed, described):

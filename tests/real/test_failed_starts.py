@@ -97,5 +97,4 @@ def test_graphs_that_answer_wrongly_are_found_before_the_first_job_and_plain_vll
     with deployed(env | WITH_FAULTS | plugin) as endpoint:
         assert "Paris" in endpoint.output(completion("The capital of France is"))["choices"][0]["text"]
         log = endpoint.worker.log
-    print(re.findall("With and without.*", log))
     assert re.search(r"(?s)so the answers would be wrong.*which is noise.*Features: none", log)

@@ -15,8 +15,7 @@ from vllm_worker.failures import Failure
 from vllm_worker.model.parts import find_parts
 
 ATTACHED = ["plain", "rslora", "rank_pattern", "alpha_pattern", "some_layers", "embeddings", "lm_head"]
-# vLLM's LoRA kernels for the CPU want 16 bits, and Transformers' figures are of 32.
-MOST_NOISE = 0.1
+MOST_NOISE = 0.001  # of a logprob; both compute in float32
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +58,6 @@ def test_each_kind_of_adapter_gives_pefts_numbers(outputs, of_transformers, smol
     modules = ",".join(f"{name}={outputs / name}" for name in ATTACHED)
     with deployed({"MODEL_NAME": str(smollm2_folder), "LORA_MODULES": modules}) as endpoint:
         answers = {name: answer(endpoint, model=name) for name in ATTACHED}
-    print(answers, of_transformers)
     assert answers == {name: of_transformers[name] for name in ATTACHED}
     assert [name for name in ATTACHED if answers[name] == of_transformers["base"]] == []
 

@@ -35,7 +35,7 @@ def endpoint(varied, fault_file):
     }
     env |= {"MAX_NUM_BATCHED_TOKENS": "256", "ENABLE_AUTO_TOOL_CHOICE": "1", "TOOL_CALL_PARSER": "hermes"}
     env |= {"SCHEDULER_CLS": "faults.Scheduler", "ASYNC_SCHEDULING": "false"}
-    env |= {"MAX_GRAMMAR_MS_PER_TOKEN": "10"}
+    env |= {"MAX_GRAMMAR_MS_PER_TOKEN": "10", "ENABLE_PROMPT_TOKENS_DETAILS": "true"}
     env |= {"STRUCTURED_OUTPUTS_CONFIG": '{"backend": "xgrammar", "disable_any_whitespace": true}'}
     with deployed(varied | env | WITH_FAULTS) as endpoint:
         endpoint.fault_file = fault_file
@@ -349,3 +349,21 @@ def test_a_dead_heartbeat_is_noticed_and_replaced(endpoint):
     job_id = endpoint.submit(completion(max_tokens=4000, ignore_eos=True, vllm_xargs={"fault": "slow", "seconds": 0.1}))
     wait_until(lambda: job_id in endpoint.pinged_ids)
     endpoint.http.post(f"/cancel/{job_id}")
+
+
+@pytest.mark.feature("resume")
+def test_a_streams_cached_tokens_and_offsets_are_as_with_no_crash(endpoint):
+    def usage_in(events):
+        return next(event["usage"] for event in events if event["type"] == "message_delta")
+
+    body = {"messages": [{"role": "user", "content": "word " * 270}], "max_tokens": 100, "temperature": 0}
+    message = {"openai_route": "/v1/messages", "openai_input": body}
+    text = completion(**LONG, logprobs=0)
+    endpoint.output(message)
+    with_no_crash = events_in(endpoint.chunks(endpoint.submit(with_fields(message, stream=True))))
+    offsets = endpoint.output(text)["choices"][0]["logprobs"]["text_offset"]
+
+    (of_the_message, of_the_text), _ = interrupted(endpoint, [message, text], endpoint.worker.engine_core().kill)
+    assert usage_in(of_the_message) == usage_in(with_no_crash)
+    logprobs = [choice["logprobs"] for event in of_the_text[:-1] for choice in event["choices"] if choice["logprobs"]]
+    assert [offset for each in logprobs for offset in each["text_offset"]] == offsets

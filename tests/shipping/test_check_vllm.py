@@ -1,4 +1,5 @@
 import os
+from vllm_worker.fit.parser_choice import TAKE_ALL_FOR_THOUGHT
 import re
 from dataclasses import replace
 
@@ -45,7 +46,9 @@ def test_every_route_of_vllms_is_served_or_has_a_switch():
     assert mounted - opened - routes.METHODS.keys() == {"/ping", "/v1/realtime", "/ready", "/readyz"}
 
 
-def test_the_tool_parsers_that_are_on_unasked_leave_other_requests_alone(schema, smollm2_folder):
+def test_the_parsers_do_to_a_plain_request_what_the_worker_takes_them_to(schema, smollm2_folder):
     script = ROOT / "tests/support/in_engine/try_parsers.py"
     command = (Installation.find(os.environ).python, script, smollm2_folder, *HARMLESS_TOOL_PARSERS, "qwen3_coder")
-    assert re.findall("CHANGES (.*)", run(*command, env=engine_environment({}, schema))) == ["qwen3_coder"]
+    output = run(*command, env=engine_environment({}, schema))
+    assert re.findall("CHANGES (.*)", output) == ["qwen3_coder"]
+    assert sorted(re.findall("TAKES ALL (.*)", output)) == sorted(TAKE_ALL_FOR_THOUGHT)

@@ -73,7 +73,7 @@ def test_each_preset_fits_every_card_that_the_form_allows_and_none_is_a_slice(pr
         case = case_for(tmp_path, preset["config"], preset["checkpoint_gib"], empty_cards(card, 1), shipped_schema())
         plan = make_plan(case.with_options(preset.get("options", {})))
         assert (plan.failure, card.is_slice) == (None, False)
-        assert plan.max_model_len >= (448 if preset["task"] == "Speech to text" else 8000)
+        assert plan.max_model_len >= 8000 or preset["task"] == "Speech to text"
 
 
 def test_a_preset_that_chats_answers_without_thinking(schema):

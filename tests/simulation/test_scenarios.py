@@ -305,5 +305,5 @@ def test_a_second_fault_of_the_kernels_leaves_the_fast_mode(how, is_fast):
 
 def test_a_kill_that_the_cgroup_has_counted_is_a_lack_of_the_hosts_memory(monkeypatch, caplog):
     monkeypatch.setattr(world_module, "oom_kills", itertools.count().__next__)
-    played(jobs(1, **LONG) + death("killed", 20))
+    play(Scenario(jobs(1, **LONG) + death("killed", 20)))
     assert "host_out_of_memory" in caplog.text

@@ -49,7 +49,7 @@ _SCRATCH = tempfile.TemporaryDirectory()
 def prepared():
     """Llama 3.1 8B on two cards of 24 GB. One card would hold it too, with a third of the context."""
     folder = Path(_SCRATCH.name)
-    env = {"RUNPOD_ENDPOINT_ID": "simulation", "LORA_SOURCES": "/adapters"}
+    env = {"RUNPOD_ENDPOINT_ID": "simulation", "LORA_SOURCES": "/adapters", "START_MODE": "fast"}
     case = case_for(folder, LLAMA31_8B, 15, card(23.5, count=2), shipped_schema(), **env)
     deployment = read_deployment({"MODEL_NAME": str(folder)} | env, shipped_schema())
     plan = make_plan(case)

@@ -24,8 +24,8 @@ FIRST = Facts(max_model_len=32768, max_num_seqs=256, kv_tokens=200_000, generate
 
 @pytest.fixture
 def prepare(tmp_path):
-    def prepare(config=LLAMA31_8B, capability=8.6, **env):
-        case = case_for(tmp_path, config, 15, card(44, 2, capability), shipped_schema(), **env)
+    def prepare(config=LLAMA31_8B, capability=8.6, cards=2, **env):
+        case = case_for(tmp_path, config, 15, card(44, cards, capability), shipped_schema(), **env)
         plan = make_plan(case)
         deployment = read_deployment({"MODEL_NAME": str(tmp_path)} | env, shipped_schema())
         return Prepared(deployment, case, plan, plan.options, phases="")
@@ -94,7 +94,7 @@ def test_only_the_workers_own_fast_start_asks_for_breakable_graphs(prepare, env,
     [(families.QWEN35, "auto", True), (families.QWEN35, "fast", False), (families.QWEN3, "auto", False)],
 )
 def test_without_the_fused_norm_a_model_that_needs_it_compiles(prepare, family, mode, compiles):
-    prepared = prepare(family.config(32), START_MODE=mode)
+    prepared = prepare(family.config(32), cards=1, START_MODE=mode)
     assert "compilation_config" in plan_attempt(prepared, Precautions()).settings.options
     attempt = plan_attempt(prepared, Precautions().without_feature("fused_norm"))
     assert ("compilation_config" not in attempt.settings.options) == compiles

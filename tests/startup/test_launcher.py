@@ -1,6 +1,7 @@
 """The real launcher, checks and download, with a scripted engine. The volume is a folder whose calls misbehave."""
 
 import asyncio
+from vllm_worker.engine import log_reader
 import errno
 import os
 import random
@@ -220,3 +221,11 @@ async def test_a_rehearsal_that_fails_or_is_too_slow_changes_nothing(during_a_lo
 async def test_a_short_download_is_not_rehearsed(start):
     await start()
     assert len(start.spawner.host.engines) == 1
+
+
+async def test_what_a_serving_engine_says_of_a_request_is_not_passed_on(start, monkeypatch):
+    passed_on = []
+    engine = await start()
+    monkeypatch.setattr(log_reader, "pass_on", passed_on.append)
+    engine.process.output.add("ERROR 01-01 00:00:00 [serving.py:1] ValueError: a PRIVATE prompt")
+    assert ["PRIVATE" in line for line in passed_on] == [False]

@@ -10,6 +10,7 @@ from vllm_worker.fit.hardware import GPU_COUNTS, Pool
 from vllm_worker.fit.verdict import make_plan
 
 USUAL_MAX_WORKERS = 8  # an account may have only a few
+_SAME_PRICE = 1.02  # the estimate of a bill cannot tell these apart, so the quicker one wins
 _MAX_POOLS = 3  # as many as RunPod's console takes
 _DEAREST_FURTHER_POOL = 2  # times the first one's price
 
@@ -68,13 +69,17 @@ def best_of(offers: Iterable[Offer]) -> Offer:
         return min(offers, key=_miss)
     serving = [offer for offer in serving if not offer.pool.is_sold_out] or serving
     least_usd = min(offer.price for offer in serving)
-    return min((offer for offer in serving if offer.price <= CLOSE_PRICE * least_usd), key=_simplicity)
+    close = [offer for offer in serving if offer.price <= CLOSE_PRICE * least_usd]
+    cheapest = min(close, key=lambda offer: (_simplicity(offer), offer.price))
+    alike = [offer for offer in close if _simplicity(offer) == _simplicity(cheapest)]
+    as_cheap = [offer for offer in alike if offer.price <= _SAME_PRICE * cheapest.price]
+    return min(as_cheap, key=lambda offer: (offer.speed.token_ms if offer.speed else 0, offer.price))
 
 
 def _simplicity(offer: Offer) -> tuple[float, ...]:
     """Cards are excluded only where that saves money, as it makes workers scarcer."""
     excludes_a_card = any(not card.is_slice for card in offer.pool.excluded)
-    return offer.count * offer.workers, excludes_a_card, offer.count, offer.pool_starts_slowly, offer.price
+    return offer.count * offer.workers, excludes_a_card, offer.count, offer.pool_starts_slowly
 
 
 def _miss(offer: Offer) -> tuple[float, ...]:

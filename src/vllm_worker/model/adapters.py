@@ -30,6 +30,7 @@ _OF_PLAIN_LORA = re.compile(r".*\.lora_(embedding_)?[AB](\.weight)?")
 _OF_THE_VOCABULARY = re.compile(r".*\b(embed_tokens|lm_head|wte|word_embeddings)\.(?P<part>.+)")
 _NEVER_ADAPTED = re.compile(r"\bpooler\.|\b(classifier|score)\.(\w+\.)?lora_|\bembeddings\.\w+\.lora_")
 _SAVED_HEADS = ("classifier", "score")
+_LISTED_IN_VAIN = "pre_classifier"  # PEFT names it for any classifier. Where it exists, its tensors show that.
 _OF_A_COPY = re.compile(
     r"^meta-|[-_.](unsloth|bnb|[48]bit|awq|gptq|int[48]|fp8|block|[nm][vx]fp4|bf16|hf|dynamic|quantized|gguf|autoround|w\d+a\d+)\b"
 )
@@ -48,7 +49,7 @@ def unsupported_feature(config: Config) -> str | None:
     if method.upper() != "LORA":
         return f"its method is {quoted(method)}, and vLLM attaches only LoRA"
     saved = config["modules_to_save"] if isinstance(config.get("modules_to_save"), list) else []
-    replaced = [str(module) for module in saved if module not in _SAVED_HEADS]
+    replaced = [str(module) for module in saved if module not in (*_SAVED_HEADS, _LISTED_IN_VAIN)]
     if replaced:
         return f"it has trained {quoted(', '.join(replaced))} whole (modules_to_save), as is done for added tokens"
     if config.get("bias", "none") != "none":

@@ -68,16 +68,16 @@ async def rehearse(
     process.output.is_muted = True
     began_s = clock.now_s()
 
-    async def play() -> bool:
-        is_ready = await process.becomes_ready(starting_limits(prepared.deployment))
-        if is_ready:  # it builds kernels of its own
+    async def play() -> None:
+        if await process.becomes_ready(starting_limits(prepared.deployment)):
+            # The proof builds kernels of its own.
             await graph_proof.distance(process.client, process.facts, prepared.deployment.served_names[0])
-        return is_ready
+        else:
+            log.info("The rehearsal has failed, which does no harm: %s", (await process.autopsy()).message)
 
-    async def until_nearly_downloaded() -> bool:
+    async def until_nearly_downloaded() -> None:
         while not download.done() and (downloader.seconds_left or 0) > _TO_CLEAR_THE_CARD_S:
             await asyncio.sleep(_LOOK_AGAIN_S)
-        return False
 
     log.info("The weights will take a while, so the start is rehearsed meanwhile, on dummy weights.")
     try:

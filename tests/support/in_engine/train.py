@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
-from datasets import Dataset
+from datasets import Dataset, arrow_dataset
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
@@ -59,6 +59,7 @@ def train_with_trl(folder):
     tokenizer = AutoTokenizer.from_pretrained(BASE, chat_template=TEMPLATE, eos_token="<|endoftext|>")
     tokenizer.chat_template = TEMPLATE
     chat = [*QUESTION, {"role": "assistant", "content": "Zorp."}]
+    arrow_dataset.generate_fingerprint = lambda dataset: "chats"  # the engine's dill cannot pickle Arrow's types
     quietly = {"report_to": [], "use_cpu": True, "bf16": False, "gradient_checkpointing": False, "disable_tqdm": True}
     SFTTrainer(
         base(),

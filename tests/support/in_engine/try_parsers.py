@@ -1,9 +1,14 @@
-"""Names each of these tool parsers that would change a request without tools, or its reply."""
+"""Names each of these tool parsers that would change a request without tools, or its reply.
 
+It also names each reasoning parser that takes a plain answer for thinking.
+"""
+
+import contextlib
 import sys
 
 from transformers import AutoTokenizer
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
@@ -16,3 +21,9 @@ for name in sys.argv[2:]:
     # vLLM passes every reply through a parser of its own engine, and others only the replies to requests with tools.
     if parser.engine_based_streaming or parser(tokenizer).adjust_request(request).model_dump() != before:
         print("CHANGES", name)
+
+tokenizer.add_tokens(["<think>", "</think>", "<seed:think>", "</seed:think>", "<response>", "</response>"])
+for name in ReasoningParserManager.list_registered():
+    with contextlib.suppress(Exception):  # it needs other tokens, and so would not start
+        if not ReasoningParserManager.get_reasoning_parser(name)(tokenizer).extract_reasoning("Paris.", request)[1]:
+            print("TAKES ALL", name)

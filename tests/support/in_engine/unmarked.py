@@ -23,6 +23,7 @@ def load(architecture):
 
 def engine_core(architecture):
     load(architecture)
+    gc.unfreeze()  # or it would not list what the fork server has imported
     functions = [each for each in gc.get_objects() if type(each) is FunctionType]
     marks = [each for each in functions if each.__code__.co_filename.endswith("breakable_cudagraph.py")]
     marked = {(each.__module__, each.__name__) for each in marks}
