@@ -75,7 +75,9 @@ def measure(name, env, scratch, args):
         shutil.rmtree(scratch / "hub")
         hub.bytes_per_s = 1e9  # vLLM does nothing else while it downloads
         began_s = time.monotonic()
-        plain_s = began_s + asyncio.run(seconds_until_vllm_serves(settings, env, verbose=args.verbose)) - hub.last_byte_s
+        plain_s = (
+            began_s + asyncio.run(seconds_until_vllm_serves(settings, env, verbose=args.verbose)) - hub.last_byte_s
+        )
     figures = [
         f"{after_s:.1f}",
         f"{warm_s:.1f}",

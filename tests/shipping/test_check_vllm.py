@@ -1,5 +1,4 @@
 import os
-from vllm_worker.fit.parser_choice import TAKE_ALL_FOR_THOUGHT
 import re
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ from vllm_worker.commands.check_vllm import flag_breaches
 from vllm_worker.config.front_end import SWITCHES, FrontEnd
 from vllm_worker.config.schema import Flag
 from vllm_worker.engine.installation import Installation, engine_environment
+from vllm_worker.fit.parser_choice import TAKE_ALL_FOR_THOUGHT
 from vllm_worker.fit.parsers import HARMLESS_TOOL_PARSERS
 from vllm_worker.inside.features import Hook, StepAsideError
 from vllm_worker.jobs import routes

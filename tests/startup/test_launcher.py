@@ -1,7 +1,6 @@
 """The real launcher, checks and download, with a scripted engine. The volume is a folder whose calls misbehave."""
 
 import asyncio
-from vllm_worker.engine import log_reader
 import errno
 import os
 import random
@@ -18,6 +17,7 @@ from tests.support.hub import Repo
 from tests.support.models import card, repo_files, write_files
 from vllm_worker import logs
 from vllm_worker.config.schema import shipped_schema
+from vllm_worker.engine import log_reader
 from vllm_worker.engine.engine_process import EngineProcess
 from vllm_worker.failures import Failure
 from vllm_worker.model import download

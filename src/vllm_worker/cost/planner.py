@@ -80,7 +80,8 @@ class Planner:
         pool = self.named_pool or self.market.pools[0]
         count = self.request.gpu.count or Parallel.of(self.model.deployment.options).gpus
         case = self.model.case_on(pool.hardware(count))
-        return replace(case, never_stops=bool(self.request.scaling.active_workers))
+        is_in_a_pool = not self.request.gpu.memory_gib
+        return replace(case, is_serverless=is_in_a_pool, never_stops=bool(self.request.scaling.active_workers))
 
     @cached_property
     def load(self) -> Load:

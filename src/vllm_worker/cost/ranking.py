@@ -10,7 +10,7 @@ from vllm_worker.fit.hardware import GPU_COUNTS, Pool
 from vllm_worker.fit.verdict import make_plan
 
 USUAL_MAX_WORKERS = 8  # an account may have only a few
-_SAME_PRICE = 1.02  # the estimate of a bill cannot tell these apart, so the quicker one wins
+_SAME_PRICE = 1.05  # the estimate of a bill cannot tell these apart, so the quicker one wins
 _MAX_POOLS = 3  # as many as RunPod's console takes
 _DEAREST_FURTHER_POOL = 2  # times the first one's price
 

@@ -12,7 +12,8 @@ from vllm_worker.model.tokenizer import behaviour_of
 # With these, a reply that never closes a thought is all thought, and its content is empty.
 TAKE_ALL_FOR_THOUGHT = (
     *("deepseek_r1", "qwen3", "mimo", "glm45", "glm47", "holo2", "kimi_k2", "minimax_m2", "nemotron_v3", "ernie45"),
-    *("seed_oss", "step3", "step3p5"),
+    *("seed_oss", "step3", "step3p5", "deepseek_v4", "deepseek_v41", "granite_thinking_parser", "hy_v4", "kimi_k3"),
+    *("ling3", "minicpmv", "plamo3"),
 )
 
 

@@ -5,11 +5,9 @@ docs/architecture.md has the margin.
 """
 
 import asyncio
-import re
-from vllm_worker.tasks import first_of
 import math
 import os
-from typing import Any, NoReturn
+from typing import Any
 
 import aiohttp
 
@@ -22,9 +20,6 @@ LARGEST_NOISE = 0.5
 _TEXT = "Zorp lives in Quixley. Zorp lives in Quixley. Zorp lives in Quixley. Zorp lives"
 _DECODED_TOKENS = 3
 _TIMEOUT_S = 60  # its kernels may have to be built
-_LOOK_AGAIN_S = 0.1
-_HAS_STEPPED = re.compile(r"^vllm:num_requests_running\{.*\} [1-9]", re.MULTILINE)
-_HAS_TOKENS = re.compile(r"^vllm:generation_tokens_total\{.*\} [1-9]", re.MULTILINE)
 
 Logprobs = dict[str, float]  # of the likeliest tokens at one place
 
@@ -33,21 +28,15 @@ async def distance(client: Client, facts: Facts, model: str) -> float | None:
     """Returns the share of the probability that differs, where it is most. None means that there was no comparison."""
     if not (facts.breakable_graph_tokens and facts.generates):
         return None
+    if "NULL_GPU" in os.environ:  # stub drivers give no tokens, or garbage that kills vLLM's tokenizer
+        log.info("The CUDA graphs are not proved, as a null GPU computes nothing.")
+        return None
     try:
         async with asyncio.timeout(_TIMEOUT_S):
-            return await first_of(_compare(client, facts, model), _watch_for_an_empty_step(client))
+            return await _compare(client, facts, model)
     except (aiohttp.ClientError, TimeoutError, LookupError) as error:  # as where there is no tokenizer
         log.info("The CUDA graphs could not be compared with a step that has none (%s).", type(error).__name__)
         return None
-
-
-async def _watch_for_an_empty_step(client: Client) -> NoReturn:
-    """The first step holds the whole prompt. If that is over and gave no token, no later one will."""
-    while True:
-        await asyncio.sleep(_LOOK_AGAIN_S)
-        metrics = await client.metrics()
-        if _HAS_STEPPED.search(metrics) and not _HAS_TOKENS.search(metrics):
-            raise TimeoutError
 
 
 async def _compare(client: Client, facts: Facts, model: str) -> float:
