@@ -118,7 +118,7 @@ def test_half_of_the_suspects_get_a_head_start_from_the_second_death_on_and_no_n
         (raised("OSError", "[Errno 5] Input/output error"), raised("OSError", "[Errno 5] Input/output error"), True),
     ],
 )
-def test_a_second_culprit_points_to_the_host_only_for_a_fault_that_a_host_can_have(first, second, host_is_sick):
+async def test_a_second_culprit_points_to_the_host_only_for_a_fault_that_a_host_can_have(first, second, host_is_sick):
     culprits = Culprits()
     culprits.accuse(Ticket({"prompt": "one"}), first)
     culprits.note_served()
