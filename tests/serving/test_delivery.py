@@ -216,3 +216,17 @@ async def test_no_more_jobs_are_asked_for_than_the_memory_holds_at_their_largest
     async with behind_a_queue(schema, MAX_CONCURRENCY="128") as (world, queue):
         await until(lambda: len(queue.asked) == 2)
         assert sum(queue.asked) * 20_000_000 <= world.worker.memory.free_bytes
+
+
+async def test_a_queued_job_counts_against_the_memory_while_it_runs(schema):
+    async with scripted(schema) as world:
+        free_bytes = [world.worker.memory.free_bytes]
+
+        def answer(request):
+            free_bytes.append(world.worker.memory.free_bytes)
+            return web.json_response(REPLY)
+
+        world.answer = answer
+        await world.run({"prompt": "a" * 100_000})
+        assert free_bytes[0] - free_bytes[1] >= 100_000
+        assert world.worker.memory.free_bytes == free_bytes[0]

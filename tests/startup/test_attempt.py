@@ -168,3 +168,8 @@ def test_runpods_keys_do_not_reach_the_engine():
 def test_the_time_for_a_start(prepare, env, limit_s, silence_s):
     deployment = prepare(**env).deployment
     assert (time_limit.start_limit_s(deployment.env), time_limit.silence_limit_s(deployment)) == (limit_s, silence_s)
+
+
+def test_plain_vllm_gets_no_feature(prepare):
+    assert plan_attempt(prepare(), Precautions()).spec.features
+    assert not plan_attempt(prepare(), Precautions().without("engine_features")).spec.features

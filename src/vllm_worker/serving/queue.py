@@ -29,11 +29,14 @@ class Dispatcher:
         self._held: list[str] = []  # one that has come again is here twice
         self._ended: deque[str] = deque(maxlen=_IDS_REMEMBERED)
         self._stopped_on_their_way: deque[str] = deque(maxlen=_IDS_REMEMBERED)
+        self._posting: set[asyncio.Timeout] = set()  # of results; a pause ends them
         self._has_told_a_job = False
 
     async def run(self) -> None:
         worker = self._worker
-        watchers = [worker.tasks.spawn(self._watch_stops()), worker.tasks.spawn(self._api.keep_heartbeat())]
+        watchers = [
+            worker.tasks.spawn(watch()) for watch in (self._watch_stops, self._watch_pauses, self._api.keep_heartbeat)
+        ]
         while not worker.ending.is_set():
             worker.changed.clear()
             jobs_to_ask = self._polls.size_of_the_next(self._slots.room())
@@ -92,12 +95,12 @@ class Dispatcher:
 
     async def _post_result(self, job_id: str, body: bytes) -> None:
         """A result may arrive twice, so it does not wait for a connection from before a pause."""
-
-        async def fail_on_waking(wakings: int) -> None:
-            await self._worker.clock.until_woken(wakings)
-            raise TimeoutError
-
-        await first_of(self._api.post_result(job_id, body), fail_on_waking(self._worker.clock.wakings))
+        async with asyncio.timeout(None) as deadline:
+            self._posting.add(deadline)
+            try:
+                await self._api.post_result(job_id, body)
+            finally:
+                self._posting.discard(deadline)
 
     def _forget(self, job_id: str, task: asyncio.Task[None], key: object) -> None:
         self._slots.remove(key)
@@ -108,6 +111,12 @@ class Dispatcher:
             self._answered.pop(job_id, None)
             self._ended.append(job_id)
             self._api.release(job_id)
+
+    async def _watch_pauses(self) -> None:
+        while True:
+            await self._worker.clock.until_woken(self._worker.clock.wakings)
+            while self._posting:
+                self._posting.pop().reschedule(0)
 
     async def _watch_stops(self) -> None:
         """After a pause another poll begins at once. The old one is left to deliver what it has."""
