@@ -132,3 +132,10 @@ async def test_a_rank_that_would_make_the_weights_huge_is_refused(weights_of, so
     write_files(source / "a", adapter(**config))
     with pytest.raises(Failure, match=r"invalid_request: .*rank"):
         await weights_of("a")
+
+
+async def test_a_link_that_leads_out_of_the_source_is_not_followed(weights_of, source, tmp_path):
+    write_files(source / "inside", adapter())
+    (source / "alias").symlink_to(source / "inside")
+    (source / "outside").symlink_to(write_files(tmp_path / "private", adapter()))
+    assert (await weights_of("alias"), await weights_of("outside")) == (adapter()[WEIGHTS], None)

@@ -13,7 +13,9 @@ from tests.support.endpoint import chat, events_in
 from tests.support.processes import wait_until
 from tests.support.scripted import REPLY, scripted
 from vllm_worker.config.access import why_closed
+from vllm_worker.failures import invalid_request
 from vllm_worker.jobs.sse import Event
+from vllm_worker.jobs.tenants import with_own_caches
 from vllm_worker.serving import polls
 from vllm_worker.serving.delivery import End, finish
 from vllm_worker.serving.http import HttpServer
@@ -230,3 +232,24 @@ async def test_a_queued_job_counts_against_the_memory_while_it_runs(schema):
         await world.run({"prompt": "a" * 100_000})
         assert free_bytes[0] - free_bytes[1] >= 100_000
         assert world.worker.memory.free_bytes == free_bytes[0]
+
+
+def test_two_callers_names_for_their_media_never_meet_in_vllms_cache():
+    def name_for(tenant):
+        body = {"messages": [{"role": "user", "content": [{"type": "image_url", "uuid": "logo"}]}]}
+        return with_own_caches(body, tenant)["messages"][0]["content"][0]["uuid"]
+
+    assert name_for("one") == name_for("one") != name_for("two")
+
+
+async def test_a_job_that_could_not_be_read_fails_with_that_reason(schema):
+    async with scripted(schema) as world:
+        failure = await world.run(invalid_request("It has too many brackets.", "Send fewer."))
+        assert (failure["message"], world.requests) == ("It has too many brackets.", [])
+
+
+async def test_a_plain_stream_asks_for_its_usage_in_every_chunk(schema):
+    async with scripted(schema) as world:
+        world.answer = breaking_off
+        await world.run({"messages": CHAT["messages"], "stream": True})
+        assert world.requests[0][1]["stream_options"] == {"include_usage": True, "continuous_usage_stats": True}

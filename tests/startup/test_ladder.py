@@ -114,3 +114,9 @@ def test_fuzz_a_start_ends_and_nothing_is_blamed_before_plain_vllm_has_failed(fa
         precautions = after_failed_starts(failed, CHOSEN)
         assert len(failed) < 20
     assert failed[-1].failure.code == "disk_full" or any(start.precautions.is_plain for start in failed)
+
+
+def test_wrong_graphs_take_back_the_features_and_the_fast_mode_at_once():
+    wrong = Failure("engine_dead", "", "", cause=Cause(has_wrong_graphs=True))
+    following = after_failed_starts([FailedStart(Precautions(), wrong)], CHOSEN)
+    assert following.withdrawn == {FEATURES_CHOICE, "compilation_config"}
