@@ -46,15 +46,19 @@ def is_harmless(setting: str, text: str) -> bool:
         return False
     if setting in _HARMLESS_TEXT or _NUMBER_OR_SWITCH.fullmatch(text):
         return True
-    flag = images.DEFAULT.flags.get(setting.lower()) or images.NEXT.flags.get(setting.lower()) or {}
+    flag = _flag_of(setting)
     return text.lower() in map(str.lower, flag.get("choices", ()))
 
 
 def may_hold_a_secret(setting: str) -> bool:
     """Says whether it is one of vLLM's flags for free text or JSON, such as the config of a connector."""
-    flag = images.DEFAULT.flags.get(setting.lower()) or images.NEXT.flags.get(setting.lower()) or {}
+    flag = _flag_of(setting)
     is_free = flag.get("kind") in ("text", "json", "list") and not flag.get("choices")
     return is_free and setting not in _HARMLESS_TEXT
+
+
+def _flag_of(setting: str) -> dict[str, Any]:
+    return images.DEFAULT.flags.get(setting.lower()) or images.NEXT.flags.get(setting.lower()) or {}
 
 
 def texts_in(value: Any) -> Iterator[str]:

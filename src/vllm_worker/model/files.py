@@ -39,7 +39,7 @@ _NOT_WEIGHTS = ("adapter_*", "training_args*", "optimizer*", "scheduler*", "scal
 
 def wanted_files(names: Collection[str], weights: Collection[str]) -> list[str]:
     """All that is fetched beside and with these weights. With no weights, as for a tokenizer, no other tensors are."""
-    is_an_adapter = any(weight.startswith("adapter_model.") for weight in weights)
+    is_an_adapter = are_an_adapters(weights)
     # A whole model may have parts in folders, such as a codec or the adapters of its tasks.
     other_models = tuple(
         f"{folder}/" for folder in model_folders(names) if is_an_adapter or _OF_A_TRAINER.match(folder)
@@ -51,6 +51,10 @@ def wanted_files(names: Collection[str], weights: Collection[str]) -> list[str]:
 def shapes_answers(name: str) -> bool:
     """Without any other file, Transformers and vLLM either do as well or fail. Without one of these, they guess."""
     return bool(_READ_BY_NAME.fullmatch(name)) or name in _VOCABULARIES
+
+
+def are_an_adapters(weights: Collection[str]) -> bool:
+    return any(name.startswith("adapter_model.") for name in weights)
 
 
 def has_whole_weights(names: Collection[str]) -> bool:
@@ -101,8 +105,7 @@ def _is_redundant(name: str, names: Collection[str], weights: Collection[str]) -
         return True
     if not _TENSORS.fullmatch(name):
         return False
-    is_an_adapter = any(weight.startswith("adapter_model.") for weight in weights)
-    if not weights or is_an_adapter or _WHOLE_MODEL.fullmatch(name) or name.startswith("adapter_model."):
+    if not weights or are_an_adapters(weights) or _WHOLE_MODEL.fullmatch(name) or name.startswith("adapter_model."):
         return True
     if name.endswith(".gguf"):
         return "mmproj" not in name.lower() or not any(weight.endswith(".gguf") for weight in weights)

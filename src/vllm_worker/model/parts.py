@@ -115,10 +115,10 @@ def _find_sources(deployment: Deployment, roots: list[Path], planning_only: bool
         draft=find(deployment.draft, needs.draft_needs) if deployment.draft else None,
         adapters=[find(adapter.reference, needs.adapter_needs) for adapter in deployment.adapters],
     )
-    if _is_an_adapter(named):
+    if files.are_an_adapters(named.weight_files):
         base = tunes.base_of(named.source, deployment)
         model = find_model(base, has_tokenizer=files.has_tokenizer(named.source))
-        if _is_an_adapter(model):
+        if files.are_an_adapters(model.weight_files):
             message = f"The base of {named.source.label} is {model.source.label}, which is an adapter too."
             raise Failure(Code.UNSUPPORTED_MODEL, message, "Merge that one, and set BASE_MODEL_NAME to the result.")
         return replace(sources, model=model, tune=named, base=base)
@@ -127,10 +127,6 @@ def _find_sources(deployment: Deployment, roots: list[Path], planning_only: bool
         raise Failure(Code.INVALID_CONFIG, message, "Unset BASE_MODEL_NAME.")
     verifier = needs.verifier(named.source, may_be_a_path=deployment.model.is_path)
     return replace(sources, model=find_model(verifier), draft=named, draft_leads=True) if verifier else sources
-
-
-def _is_an_adapter(part: Located) -> bool:
-    return any(name.startswith("adapter_model.") for name in part.weight_files)
 
 
 def _read_metadata(deployment: Deployment, sources: Sources, planning_only: bool, size_bytes: int | None) -> Metadata:

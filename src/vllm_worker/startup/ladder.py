@@ -25,7 +25,7 @@ _UNRELATED_TO_OPTIONS = (
 )
 _SIGNALS_FROM_OUTSIDE = ("SIGKILL", "SIGTERM")
 _CHOICES_THAT_THE_CAUSE_MUST_SHOW = ("reasoning_parser", "tool_call_parser", "max_model_len")
-_CHOICES_THAT_MAY_CAUSE_ANYTHING = ("compilation_config", "tensor_parallel_size")
+_CHOICES_THAT_MAY_CAUSE_ANYTHING = (FAST_CHOICE, "tensor_parallel_size")
 
 
 @dataclass(frozen=True)

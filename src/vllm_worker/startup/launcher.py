@@ -102,7 +102,7 @@ class Launcher:
             trial = trial_for(process.facts, prepared.deployment.served_names[0])
             on_cpu = prepared.case.schema.device == "cpu"
             passed_trial = await process.passes(trial, serving_limits(prepared.deployment), on_cpu=on_cpu)
-        elif process.facts.breakable_graph_tokens:
+        else:
             await self._prove_its_graphs(process, precautions)
         if await process.is_down():
             raise await process.autopsy()

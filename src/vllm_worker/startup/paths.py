@@ -50,7 +50,7 @@ def paths_for_vllm(deployment: Deployment, parts: Parts, downloader: Downloader)
     return paths | _generation_config(deployment, parts)
 
 
-def strays_of(model: Located) -> list[str]:
+def _strays_of(model: Located) -> list[str]:
     """Of a repo, only those count that a download would bring."""
     strays = files.strays(model.source, model.weight_files)
     return (
@@ -65,7 +65,7 @@ def _model_path(model: Located, downloader: Downloader) -> str:
     gguf_files = [name for name in model.weight_files if name.endswith(".gguf")]
     if gguf_files:
         return f"{folder}/{gguf_files[0]}"
-    strays = strays_of(model)
+    strays = _strays_of(model)
     if not strays:
         return folder
     entries = {name.partition("/")[0] for name in files.wanted_files(model.source.files, model.weight_files)}
